@@ -1,0 +1,3 @@
+from pathcli.cli.main import main
+
+main()

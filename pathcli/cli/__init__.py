@@ -1,0 +1,1 @@
+"""Options and display, a file for each command."""

@@ -1,0 +1,98 @@
+"""Results on standard output; progress and messages on standard error."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from pathcli.runtime import Progress, no_progress
+
+LOG_SECONDS = 15
+
+
+def printable(text: object) -> str:
+    """Control characters in a name are shown, not obeyed."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], str(text))
+
+
+def say(message: object) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False), flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(printable(name), justify="right" if index else "left")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    # Wide enough that no name is ever cut.
+    Console(width=10_000, markup=False, emoji=False, highlight=False).print(table)
+
+
+def figure(score: float | None) -> str:
+    return "-" if score is None else f"{score:.3f}"
+
+
+@contextmanager
+def showing_progress(quiet: bool) -> Iterator[Progress]:
+    if quiet:
+        yield no_progress
+    elif sys.stderr.isatty():
+        with _progress_bar() as progress:
+            yield progress
+    else:
+        yield _ProgressLines()
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Progress]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
+        row = bar.add_task("starting", total=None)
+
+        def show(task: str, done: int, total: int) -> None:
+            if printable(task) != bar.tasks[0].description:
+                bar.reset(row, description=printable(task), completed=done, total=total)
+            bar.update(row, completed=done, total=total)
+
+        yield show
+
+
+class _ProgressLines:
+    """A plain line now and then, for a log file."""
+
+    def __init__(self) -> None:
+        self._task = ""
+        self._first = 0
+        self._started = self._shown = 0.0
+
+    def __call__(self, task: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if task != self._task or done <= self._first:
+            self._task, self._first, self._started, self._shown = task, done, now, now
+            say(f"{task}: {done}/{total}")
+        elif done == total or now - self._shown > LOG_SECONDS:
+            self._shown = now
+            left = (now - self._started) / (done - self._first) * (total - done)
+            say(f"{task}: {done}/{total}, ETA {timedelta(seconds=round(left))}")

@@ -1,0 +1,60 @@
+"""The `pathcli` command."""
+
+import ctypes
+import platform
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from pathcli import __version__
+from pathcli.cli.display import say
+from pathcli.cli.train import train
+from pathcli.errors import PathcliError, UsageError
+
+app = typer.Typer(
+    help="Find and type every nucleus on an H&E slide. For research use only.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(train)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"pathcli {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc returns each large tensor to the system, and page faults take a fifth of a run."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for setting in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(setting, 1 << 29)
+
+
+def main() -> None:
+    # Leaving by an exception removes temporary files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="pathcli")
+    except (PathcliError, OSError) as error:
+        say(f"error: {error}")
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,38 @@
+"""Options that several commands take."""
+
+from typing import Annotated
+
+from typer import Option
+
+from pathcli.errors import UsageError
+
+Model = Annotated[
+    str | None,
+    Option(help="A shipped name, a model folder or hf://owner/repo.", show_default="pgt-compact"),
+]
+Mpp = Annotated[
+    float | None,
+    Option(help="µm per pixel: about 0.25 at 40x, 0.5 at 20x.", show_default="the file's own"),
+]
+Threshold = Annotated[
+    float | None, Option(help="The lowest score kept, 0 to 1.", show_default="the model's own")
+]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
+Rename = Annotated[
+    list[str] | None, Option(metavar="OLD=NEW", help="Rename a class of the labels; repeatable.")
+]
+TypeNames = Annotated[
+    str | None, Option(metavar="A,B,...", help="What types 1, 2, ... of .mat labels stand for.")
+]
+
+
+def renames(pairs: list[str] | None) -> dict[str, str]:
+    if wrong := [pair for pair in pairs or () if "=" not in pair]:
+        raise UsageError(f"--rename takes OLD=NEW, not '{wrong[0]}'")
+    return {old.strip(): new.strip() for old, new in (pair.rsplit("=", 1) for pair in pairs or ())}
+
+
+def names(text: str | None) -> list[str]:
+    return [name.strip() for name in text.split(",")] if text else []

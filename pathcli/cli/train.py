@@ -1,0 +1,61 @@
+"""pathcli train"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import pathcli
+from pathcli.cli import options
+from pathcli.cli.display import figure, print_json, print_table, say, showing_progress
+
+
+def train(
+    architecture: Annotated[str, Argument(help="What to train: pgt.")],
+    out: Annotated[Path, Option(help="The model folder to write.")],
+    data: Annotated[
+        list[Path] | None, Argument(help="Folders of labelled images; they replace a recipe's.")
+    ] = None,
+    recipe: Annotated[Path | None, Option(help="A TOML file of settings.")] = None,
+    init: Annotated[
+        str | None, Option(metavar="MODEL", help="Prompt-tune this model, such as pgt-compact.")
+    ] = None,
+    mpp: Annotated[
+        list[float] | None, Option(help="µm per pixel of the images: once, or once per folder.")
+    ] = None,
+    rename: options.Rename = None,
+    type_names: options.TypeNames = None,
+    steps: Annotated[int | None, Option(help="Steps in all; the phases keep their shares.")] = None,
+    seed: Annotated[int | None, Option(help="Seeds the weights and the crops.")] = None,
+    device: options.Device = "auto",
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Train a model on labelled images. The same command resumes an interrupted run."""
+    with showing_progress(quiet) as progress:
+        result = pathcli.train(
+            architecture,
+            data or (),
+            out=out,
+            recipe=recipe,
+            init=init,
+            mpp=mpp or (),
+            rename=options.renames(rename),
+            type_names=options.names(type_names),
+            steps=steps,
+            seed=seed,
+            device=device,
+            progress=progress,
+        )
+    if json:
+        print_json(result)
+    else:
+        print_table(
+            ["validation (gated)", "F_d", "mean F_c"],
+            (
+                [name, figure(s["f_d"]), figure(s["mean_f_c"])]
+                for name, s in result["validation"].items()
+            ),
+        )
+    if not quiet:
+        say(f"wrote the model to {out}; use it with --model {out}")

@@ -1,0 +1,1 @@
+"""The Prompt-based Grouping Transformer (Huang et al., MICCAI 2023)."""

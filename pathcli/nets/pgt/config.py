@@ -1,0 +1,62 @@
+"""The sizes of a PGT."""
+
+from dataclasses import dataclass
+
+PATCH_PX = 4
+
+
+@dataclass(frozen=True)
+class PGTConfig:
+    """The defaults are the compact size."""
+
+    embed_width: int = 96
+    depths: tuple[int, ...] = (1, 2, 2)
+    window: int = 6
+    prompts: int = 16
+    extra_level: bool = False  # one more feature level, at half the last stage's resolution
+    width: int = 96
+    heads: int = 4
+    ffn_width: int = 192
+    encoder_layers: int = 1
+    decoder_layers: int = 2
+    sampling_points: int = 2
+    neighbours: int = 8
+    detail_width: int = 64
+    proposal_stride: int = 2
+    mixing_width: int = 32
+    dropout: float = 0.0
+
+    @property
+    def stage_widths(self) -> list[int]:
+        return [self.embed_width * 2**stage for stage in range(len(self.depths))]
+
+    @property
+    def levels(self) -> int:
+        return len(self.depths) - 1 + self.extra_level
+
+    @property
+    def size_step_px(self) -> int:
+        """An input's sides are multiples of this, so that every stage holds whole windows."""
+        return self.window * PATCH_PX << (len(self.depths) - 1)
+
+
+SIZES = {
+    "compact": PGTConfig(),
+    "paper": PGTConfig(
+        embed_width=128,
+        depths=(2, 2, 18, 2),
+        window=12,
+        prompts=64,
+        extra_level=True,
+        width=256,
+        heads=8,
+        ffn_width=1024,
+        encoder_layers=3,
+        decoder_layers=3,
+        sampling_points=4,
+        neighbours=32,
+        proposal_stride=4,
+        mixing_width=128,
+        dropout=0.1,
+    ),
+}

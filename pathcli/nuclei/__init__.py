@@ -1,0 +1,1 @@
+"""The table of nuclei: reading, writing, matching and drawing it."""

@@ -1,0 +1,1 @@
+"""Pixels in: opening a slide, its pixel size, its tissue and its tiles."""

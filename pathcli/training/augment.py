@@ -1,0 +1,95 @@
+"""Random crops that look like other slides, stains and scanners."""
+
+import io
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFilter
+
+from pathcli.nuclei.table import Points
+from pathcli.slides.slide import GLASS
+
+Random = np.random.Generator
+
+OVERHANG_PX = 16  # crops cross the image's edge, as tiles do
+# Optical densities of haematoxylin, eosin and a residual (Ruifrok and Johnston, 2001).
+STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
+NOT_TISSUE = [
+    (243, 243, 243),
+    (230, 228, 232),
+    (0, 0, 0),
+    (35, 35, 40),
+    (30, 60, 160),
+    (30, 120, 80),
+]
+
+
+def random_crop(
+    image: Image.Image, points: Points, side: int, rng: Random
+) -> tuple[NDArray[np.uint8], Points, NDArray[np.bool_]]:
+    """Gives the pixels, every point's place in them, and which points are visible."""
+    crop, points, beyond_edge = _place(image, points, side, rng)
+    if rng.random() < 0.85:
+        crop = _restain(crop, rng)
+    visible = ((points >= 0) & (points < side)).all(axis=1)
+    if rng.random() < 0.05:
+        visible &= ~_cover(crop, points, rng)
+    if rng.random() < 0.15:
+        crop = crop.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1.1)))
+    if rng.random() < 0.15:
+        jpeg = io.BytesIO()
+        crop.save(jpeg, "JPEG", quality=int(rng.integers(40, 90)))
+        crop = Image.open(jpeg)
+    pixels = np.array(crop)
+    pixels[beyond_edge] = GLASS
+    return pixels, points, visible
+
+
+def _place(
+    image: Image.Image, points: Points, side: int, rng: Random
+) -> tuple[Image.Image, Points, NDArray[np.bool_]]:
+    """Flip and turn; half of the crops keep their pixels exact, the rest are resampled."""
+    angle, scale = rng.integers(4) * math.pi / 2, np.ones(2)
+    if rng.random() < 0.5:
+        angle = rng.uniform(0, 2 * math.pi)
+        scale = np.exp(rng.uniform(-0.18, 0.18) + rng.uniform(-0.05, 0.05, 2))
+    cos, sin = math.cos(angle), math.sin(angle)
+    to_image = (np.array([[cos, -sin], [sin, cos]]) * scale * (rng.choice([-1, 1]), 1)).round(12)
+
+    # Drawing from a wider range and clipping gives the edges as many crops as the middle.
+    size = np.array(image.size)
+    inset = np.minimum(side / 2 - OVERHANG_PX, size / 2)
+    centre = rng.uniform(inset / 2, size - inset / 2).clip(inset, size - inset).round()
+    origin = centre - to_image @ (side / 2, side / 2)
+    affine = np.column_stack([to_image, origin]).ravel().tolist()
+    crop = image.transform(
+        (side, side), Image.Transform.AFFINE, affine, Image.Resampling.BICUBIC, fillcolor=GLASS
+    )
+    inside = Image.new("1", image.size, 1).transform((side, side), Image.Transform.AFFINE, affine)
+    return crop, (points - origin) @ np.linalg.inv(to_image).T, ~np.asarray(inside)
+
+
+def _restain(crop: Image.Image, rng: Random) -> Image.Image:
+    """Change each stain's amount and hue, the contrast, and the lamp."""
+    amounts = np.exp(rng.uniform(-0.25, 0.25) + rng.uniform(-0.25, 0.25, (3, 1)))
+    mixing = np.linalg.inv(STAINS) @ (amounts * (STAINS + rng.normal(0, 0.04, (3, 3))))
+    density = -np.log((np.asarray(crop, np.float32) + 1) / 256) @ mixing.astype(np.float32)
+    density = density.clip(1e-4) ** np.float32(math.exp(rng.uniform(-0.15, 0.15)))
+    density += (rng.uniform(-0.05, 0.05) + rng.uniform(-0.02, 0.02, 3)).astype(np.float32)
+    return Image.fromarray((256 * np.exp(-density) - 0.5).clip(0, 255).astype(np.uint8))
+
+
+def _cover(crop: Image.Image, points: Points, rng: Random) -> NDArray[np.bool_]:
+    """Paint a stroke of glass, black fill or ink over the crop; gives the points that it hides."""
+    side = crop.width
+    mask = Image.new("L", crop.size)
+    through, angle = rng.uniform(0, side, 2), rng.uniform(0, math.pi)
+    along = 2 * side * np.array([math.cos(angle), math.sin(angle)])
+    ends = [*(through - along), *(through + along)]
+    ImageDraw.Draw(mask).line(ends, 255, int(rng.integers(side // 8, side)))
+    grain = rng.normal(0, rng.uniform(0, 12), (side // 4, side // 4, 1))
+    paint = rng.choice(NOT_TISSUE) + rng.normal(0, 6, 3) + grain
+    crop.paste(Image.fromarray(paint.clip(0, 255).astype(np.uint8)).resize(crop.size), mask=mask)
+    columns, rows = points.clip(0, side - 1).astype(int).T
+    return np.asarray(mask)[rows, columns] > 0
