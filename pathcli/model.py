@@ -111,6 +111,7 @@ def _locate(name: str) -> Path:
         return SHIPPED / name
     if not Path(name).is_dir():
         raise ModelError(
-            f"no model '{name}'; give a model folder, hf://owner/repo, or one of: {', '.join(shipped)}"
+            f"no model '{name}'; give a model folder, hf://owner/repo, or one of: "
+            + ", ".join(shipped)
         )
     return Path(name)

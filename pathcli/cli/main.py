@@ -9,7 +9,10 @@ from typing import Annotated
 import typer
 
 from pathcli import __version__
+from pathcli.cli.detect import detect
 from pathcli.cli.display import say
+from pathcli.cli.eval import evaluate
+from pathcli.cli.sample import sample
 from pathcli.cli.train import train
 from pathcli.errors import PathcliError, UsageError
 
@@ -21,7 +24,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(detect)
 app.command()(train)
+app.command("eval")(evaluate)
+app.command()(sample)
 
 
 def _print_version(asked: bool) -> None:
@@ -43,7 +49,7 @@ def _root(
 
 
 def _keep_freed_memory() -> None:
-    """By default glibc returns each large tensor to the system, and page faults take a fifth of a run."""
+    """By default glibc hands each large tensor back, and pays for it again in page faults."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         for setting in (trim_threshold, mmap_threshold):

@@ -22,6 +22,7 @@ from pathcli.nuclei.published import BRCA_SUFFIX, read_brca, read_mat
 
 SUFFIXES = (BRCA_SUFFIX, ".csv", ".tsv", ".geojson", ".geojson.gz", ".parquet", ".mat")
 HEADER_SEARCH_LINES = 20
+LARGEST_NUCLEUS_PX2 = 40_000  # 56 µm across at 40x
 
 
 def stem_of(path: Path) -> str | None:
@@ -149,16 +150,15 @@ def _nuclei_in(features: list[dict[str, Any]]) -> Iterator[tuple[float, float, s
             shape = shapely.geometry.shape(geometry)
         except (shapely.errors.ShapelyError, AttributeError, IndexError) as error:
             raise ValueError(f"feature {len(found) + 1} has no valid geometry") from error
-        is_region = properties.get("objectType") == "annotation" and shape.area > 0
-        found.append((shape, str(named), is_region))
+        found.append((shape, str(named), properties.get("objectType") == "annotation"))
 
-    # QuPath exports the region that was analysed along with the nuclei in it.
     centres = shapely.STRtree([shape.centroid for shape, _, _ in found])
-    for shape, name, is_region in found:
-        if not (is_region and _holds_others(shape, centres)):
+    for shape, name, is_annotation in found:
+        # QuPath exports the regions that were analysed along with the nuclei in them.
+        is_region = is_annotation and (
+            shape.area > LARGEST_NUCLEUS_PX2
+            or (shape.area > 0 and len(centres.query(shape, "contains")) > 3)
+        )
+        if not is_region:
             points = shape if shape.geom_type == "MultiPoint" else shape.centroid
             yield from ((x, y, name) for x, y in shapely.get_coordinates(points))
-
-
-def _holds_others(shape: Any, centres: Any) -> bool:
-    return len(centres.query(shape, "contains")) > shape.contains(shape.centroid)

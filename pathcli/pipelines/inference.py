@@ -1,7 +1,9 @@
 """Slide, tiles, network, table: the one path that `detect`, `train` and `eval` share."""
 
+import math
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import ExitStack, closing
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ from pathcli.slides.view import View
 SAME_NUCLEUS_UM = 2.5  # two tiles' points this close are one nucleus
 GPU_BATCH = 4
 MOST_READERS = 16
+MOST_WORKERS = 6  # each holds 200 MB of activations
 
 
 class Found(NamedTuple):
@@ -53,12 +56,25 @@ def find_nuclei(
 def _run_tiles(
     view: View, tiles: list[Tile], model: Model, threshold: float
 ) -> Generator[tuple[Tile, Found], None, None]:
-    on_gpu = model.device.type == "cuda"
-    readers = min(usable_cores(), MOST_READERS) if on_gpu else 1 + usable_cores() // 8
-    with closing(map_ahead(lambda tile: view.read(tile.box), tiles, readers)) as pixels:
-        for batch in in_batches(tiles, GPU_BATCH if on_gpu else 1):
-            images = np.stack([next(pixels) for _ in batch])
-            yield from zip(batch, _predict(model, images, threshold), strict=True)
+    """Readers feed batches to the workers that run the network; results keep the tiles' order."""
+    on_gpu, cores = model.device.type == "cuda", torch.get_num_threads()
+    # A tile for each core beats all cores on one tile, most of all on a busy machine.
+    workers = 1 if on_gpu else max(1, min(len(tiles), cores // math.ceil(cores / MOST_WORKERS)))
+    readers = min(usable_cores(), MOST_READERS) if on_gpu else 1 + cores // 8
+
+    def predict(images: NDArray[np.uint8]) -> list[Found]:
+        torch.set_num_threads(cores // workers)
+        return _predict(model, images, threshold)
+
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, cores)
+        pixels = stack.enter_context(closing(map_ahead(view.read, (t.box for t in tiles), readers)))
+        batches = (
+            np.stack([next(pixels) for _ in batch])
+            for batch in in_batches(tiles, GPU_BATCH if on_gpu else 1)
+        )
+        results = stack.enter_context(closing(map_ahead(predict, batches, workers)))
+        yield from zip(tiles, chain.from_iterable(results), strict=True)
 
 
 @torch.inference_mode()

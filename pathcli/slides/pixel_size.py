@@ -43,8 +43,9 @@ def pixel_size(slide: Slide, mpp: float | None, *, in_batch: bool = False) -> Pi
             )
         return PixelSize(mpp, mpp, "flag")
     if own is None:
+        but = ", only a screen or print resolution" if stated else ""
         raise InputError(
-            f"{slide.path} records no pixel size{', only a screen or print resolution' * bool(stated)}; "
+            f"{slide.path} records no pixel size{but}; "
             "give it with --mpp (40x is about 0.25, 20x about 0.5)"
         )
     if min(own.x, own.y) < FINEST_MPP or max(own.x, own.y) > COARSEST_MPP:

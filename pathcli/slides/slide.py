@@ -12,9 +12,8 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import openslide
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from pathcli.errors import InputError
 
@@ -100,8 +99,6 @@ class PlainImage(Slide):
             if dpi and all(0 < value < math.inf for value in dpi):
                 self.stated_mpp = (25400 / dpi[0], 25400 / dpi[1])
             self._pixels = _on_glass(image)
-        if _looks_greyscale(self._pixels):
-            raise InputError(f"{path} is a greyscale picture; pathcli needs H&E in colour")
 
     def read(self, corner: tuple[int, int], level: int, size: tuple[int, int]) -> Image.Image:
         return self._pixels.crop((*corner, corner[0] + size[0], corner[1] + size[1]))
@@ -117,7 +114,7 @@ def open_slide(path: Path) -> Slide:
         )
     try:
         return WholeSlide(path) if openslide.OpenSlide.detect_format(path) else PlainImage(path)
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise InputError(
             f"{path} is not a slide or image that pathcli reads, or is cut short; "
             "it reads OpenSlide's formats, PNG, JPEG and RGB TIFF"
@@ -151,10 +148,3 @@ def _on_glass(image: Image.Image) -> Image.Image:
     glass = Image.new("RGB", image.size, GLASS)
     glass.paste(image, mask=image)
     return glass
-
-
-def _looks_greyscale(image: Image.Image) -> bool:
-    """No colour, yet too many mid-tones to be empty glass, ink or black fill."""
-    pixels = np.asarray(image.resize((256, 256), Image.Resampling.NEAREST))
-    mid_tones = (pixels > 60) & (pixels < 200)
-    return bool(np.ptp(pixels, axis=2).max() == 0 and mid_tones.mean() > 0.1 and pixels.std() > 10)

@@ -12,7 +12,7 @@ import numpy as np
 from pathcli.slides.tissue import Tissue
 from pathcli.slides.view import Box, View
 
-TILE_PX = 768
+TILE_PX = 576
 MARGIN_UM = 8.0  # a nucleus on the edge of a core is still seen whole
 
 Item = TypeVar("Item")

@@ -32,7 +32,7 @@ def random_crop(
     crop, points, beyond_edge = _place(image, points, side, rng)
     if rng.random() < 0.85:
         crop = _restain(crop, rng)
-    visible = ((points >= 0) & (points < side)).all(axis=1)
+    visible = (points.min(axis=1) >= 0) & (points.max(axis=1) < side)
     if rng.random() < 0.05:
         visible &= ~_cover(crop, points, rng)
     if rng.random() < 0.15:
@@ -50,7 +50,7 @@ def _place(
     image: Image.Image, points: Points, side: int, rng: Random
 ) -> tuple[Image.Image, Points, NDArray[np.bool_]]:
     """Flip and turn; half of the crops keep their pixels exact, the rest are resampled."""
-    angle, scale = rng.integers(4) * math.pi / 2, np.ones(2)
+    angle, scale = int(rng.integers(4)) * math.pi / 2, np.ones(2)
     if rng.random() < 0.5:
         angle = rng.uniform(0, 2 * math.pi)
         scale = np.exp(rng.uniform(-0.18, 0.18) + rng.uniform(-0.05, 0.05, 2))

@@ -22,7 +22,7 @@ def model_card(
         for name, examples in training.items()
     )
     figures = "\n".join(
-        f"| {name} | {score['f_d']} | {score['mean_f_c'] if score['mean_f_c'] is not None else '-'} |"
+        f"| {name} | {score['f_d']} | {score['mean_f_c']} |".replace("| None |", "| - |")
         for name, score in scores.items()
     )
     return f"""\
@@ -46,8 +46,8 @@ here those who labelled the data.
 
 ## Scores
 
-On the validation images, gated protocol. The threshold, {config.threshold:g}, was chosen on the same
-images, so report a test split instead: `pathcli eval DATA --model THIS_FOLDER`.
+On the validation images, gated protocol. The threshold, {config.threshold:g}, was chosen on the
+same images, so report a test split instead: `pathcli eval DATA --model THIS_FOLDER`.
 
 | Set | F_d | Mean F_c |
 |---|---|---|

@@ -97,8 +97,8 @@ def _rescale(example: Example, recipe: Recipe) -> Scaled:
         view = View(slide, example.pixel_size, recipe.mpp)
         if view.width * view.height > MAX_IMAGE_PIXELS:
             raise InputError(
-                f"{example.image} is too large to train on (the limit is {MAX_IMAGE_PIXELS:,} pixels "
-                "at the model's scale); export regions in which every nucleus is labelled"
+                f"{example.image} is too large to train on (the limit is {MAX_IMAGE_PIXELS:,} "
+                "pixels at the model's scale); export regions in which every nucleus is labelled"
             )
         return Scaled(
             Image.fromarray(view.whole()),

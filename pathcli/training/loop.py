@@ -55,17 +55,19 @@ class Trainer:
             num_workers=min(usable_cores() - 1, MOST_LOADERS) if self.on_gpu else 0,
             pin_memory=self.on_gpu,
         )
-        saved_at = time.monotonic()
+        save_at = time.monotonic() + CHECKPOINT_SECONDS
         progress("training", len(self.history), total)
         for batch in loader:
             row = self._step(batch)
             step, validations = row["step"], self.recipe.validations
             validating = step * validations // total > (step - 1) * validations // total
             self.history.append(row | validate() if validating else row)
-            if validating or time.monotonic() - saved_at > CHECKPOINT_SECONDS:
+            now = time.monotonic()
+            if validating or now > save_at:
                 self._save()
                 report()
-                saved_at = time.monotonic()
+                # A large model is saved less often, so that saving stays under 2% of the time.
+                save_at = now + max(CHECKPOINT_SECONDS, 50 * (time.monotonic() - now))
             progress("training", step, total)
 
     def _step(self, batch: Batch) -> Row:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from pathcli.nuclei.matching import Pairs
 
-RADIUS_UM = 3.0
 RESAMPLES = 2000
 
 Counts = NDArray[np.int64]

@@ -13,7 +13,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from pathcli.errors import InputError, ModelError, UsageError, describe_invalid
-from pathcli.files import PathLike, write_bytes, write_csv
+from pathcli.files import PathLike, as_paths, write_bytes, write_csv
 from pathcli.model import CONFIG, Model, ModelConfig, load_model
 from pathcli.nets.pgt.config import SIZES, PGTConfig
 from pathcli.nets.pgt.model import PGT
@@ -26,7 +26,7 @@ from pathcli.training.layouts import UNSPLIT, find_layout
 from pathcli.training.loop import Row, Trainer
 from pathcli.training.plots import plot_learning_curve
 from pathcli.training.recipe import Recipe, make_recipe
-from pathcli.training.scoring import validate
+from pathcli.training.validation import validate
 
 HELD_OUT_SHARE = 0.15
 MAX_CLASSES = 64
@@ -98,7 +98,7 @@ def _check_free(folder: Path) -> None:
 def _sources(
     data: PathLike | Sequence[PathLike], mpp: float | Sequence[float], shared: dict[str, Any]
 ) -> list[dict[str, Any]]:
-    paths = [data] if isinstance(data, str) or not isinstance(data, Sequence) else list(data)
+    paths = as_paths(data)
     sizes: list[float | None] = list(mpp) if isinstance(mpp, Sequence) else [mpp]
     if not paths and (sizes or any(shared.values())):
         raise UsageError(

@@ -1,32 +1,19 @@
-"""Scoring predictions against examples, and choosing a model's threshold."""
+"""Scoring one image's predictions against its labels."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import pandas as pd
 
-from pathcli.model import Model
 from pathcli.nuclei.matching import Pairs, match_gated, match_paper
 from pathcli.nuclei.table import Points, points_of
-from pathcli.pipelines.detection import Detection
-from pathcli.runtime import no_progress
-from pathcli.slides.slide import open_slide
-from pathcli.slides.view import View
 from pathcli.training import metrics
 from pathcli.training.examples import Example, allowed_classes
 
+RADIUS_UM = 3.0
 PROTOCOLS: dict[str, Callable[[Points, Points, float], Pairs]] = {
     "paper": match_paper,
     "gated": match_gated,
 }
-THRESHOLDS = np.arange(20, 81, 2) / 100
-
-
-def predict(example: Example, model: Model, threshold: float) -> pd.DataFrame:
-    with open_slide(example.image) as slide:
-        view = View(slide, example.pixel_size, model.config.mpp)
-        return pd.concat(Detection(view, model, threshold, no_progress), ignore_index=True)
 
 
 def count(
@@ -38,25 +25,6 @@ def count(
     )
     to_um = (example.pixel_size.x, example.pixel_size.y)
     pairs = PROTOCOLS[protocol](
-        points_of(example.nuclei) * to_um, points_of(found) * to_um, metrics.RADIUS_UM
+        points_of(example.nuclei) * to_um, points_of(found) * to_um, RADIUS_UM
     )
     return metrics.confusion(truths, calls, pairs, len(classes))
-
-
-def validate(
-    model: Model, sets: Mapping[str, Sequence[Example]]
-) -> tuple[float, dict[str, dict[str, Any]]]:
-    """The threshold with the best gated F_d, averaged over the sets, and each set's scores at it."""
-    classes = model.config.classes
-    sweeps = {}
-    for name, examples in sets.items():
-        sweeps[name] = np.zeros((len(THRESHOLDS), len(classes) + 2, len(classes) + 2), np.int64)
-        for example in examples:
-            found = predict(example, model, THRESHOLDS[0])
-            for counts, threshold in zip(sweeps[name], THRESHOLDS, strict=True):
-                counts += count(example, found[found["score"] >= threshold], classes, "gated")
-    best = np.nansum([metrics.f_d(sweep) for sweep in sweeps.values()], axis=0).argmax()
-    return float(THRESHOLDS[best]), {
-        name: metrics.summarise(sweep[best], classes, metrics.labelled_classes(sweep[best]))
-        for name, sweep in sweeps.items()
-    }

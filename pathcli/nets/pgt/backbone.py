@@ -12,10 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pathcli.nets.pgt.config import PATCH_PX, PGTConfig
+from pathcli.nets.pgt.config import HEAD_WIDTH, PATCH_PX, PGTConfig
 from pathcli.nets.pgt.layers import MLP
-
-HEAD_WIDTH = 32
 
 
 class Windows(NamedTuple):

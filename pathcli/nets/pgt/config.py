@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 PATCH_PX = 4
+HEAD_WIDTH = 32  # of the backbone's attention heads
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,28 @@ class PGTConfig:
     proposal_stride: int = 2
     mixing_width: int = 32
     dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        sizes = [
+            size
+            for name, size in vars(self).items()
+            if name not in ("depths", "extra_level", "dropout")
+        ]
+        if (
+            not all(1 <= size <= 4096 for size in (*sizes, *self.depths))
+            or not 0 <= self.dropout < 1
+        ):
+            raise ValueError("sizes run from 1 to 4096, and dropout from 0 to 1")
+        if not 2 <= len(self.depths) <= 4:
+            raise ValueError("depths lists two to four stages")
+        if (
+            self.embed_width % HEAD_WIDTH
+            or self.width % self.heads
+            or PATCH_PX % self.proposal_stride
+        ):
+            raise ValueError(
+                f"{HEAD_WIDTH} must divide embed_width, heads width, and proposal_stride {PATCH_PX}"
+            )
 
     @property
     def stage_widths(self) -> list[int]:

@@ -1,0 +1,98 @@
+"""Where results go, and what they may replace."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from pathcli.errors import InputError, UsageError
+from pathcli.nuclei.write import FORMATS, format_of, is_result
+from pathcli.slides.slide import list_slides
+
+SUMMARY = "summary.csv"
+
+
+class Outputs(NamedTuple):
+    result: Path
+    record: Path
+    preview: Path
+
+
+def expand_inputs(inputs: Iterable[Path]) -> list[Path]:
+    """Folders become their slides. An empty one stays, to fail as an input of its own."""
+    found: dict[Path, Path] = {}
+    for given in inputs:
+        for path in (list_slides(given) if given.is_dir() else []) or [given]:
+            found.setdefault(path.resolve(), path)
+    return list(found.values())
+
+
+@dataclass
+class Destination:
+    folder: Path
+    format: str
+    file: Path | None = None
+    _claimed: dict[str, Path] = field(default_factory=dict)
+
+    @classmethod
+    def choose(cls, out: Path | None, format: str | None, inputs: list[Path]) -> "Destination":
+        if not inputs:
+            raise UsageError("name at least one slide, image or folder")
+        if format is not None and format not in FORMATS:
+            raise UsageError(f"--format is one of {', '.join(FORMATS)}, not '{format}'")
+        out = out or Path()
+        if blocking := next(
+            (p for p in (out, *out.parents)[bool(out.suffix) :] if p.is_file()), None
+        ):
+            raise UsageError(f"--out needs {blocking} to be a folder, but it is a file")
+        if out.is_dir() or not out.suffix:
+            return cls(out, format or FORMATS[0])
+        named = format_of(out)
+        if named is None:
+            raise UsageError(
+                f"--out {out} has an unknown extension; "
+                f"use .{', .'.join(FORMATS)}, or none for a folder"
+            )
+        if format not in (None, named):
+            raise UsageError(f"--format {format} contradicts --out {out}; drop one of them")
+        if len(inputs) > 1:
+            raise UsageError(
+                f"--out {out} is one file, but there are {len(inputs)} inputs; give a folder"
+            )
+        if out.resolve() == inputs[0].resolve():
+            raise UsageError(f"--out {out} is the input; choose another name")
+        return cls(out.parent, named, out)
+
+    def claim(self, slide: Path) -> Outputs:
+        """A name that the user typed may replace any file; one derived from a slide's may not."""
+        stem = self.file.name[: -len(self.format) - 1] if self.file else slide.stem
+        paths = (self.folder / f"{stem}.{end}" for end in (self.format, "run.json", "preview.png"))
+        outputs = Outputs(*paths)
+        if self.file:
+            return outputs._replace(result=self.file)
+        # Case is ignored because many file systems ignore it.
+        owner = self._claimed.setdefault(stem.casefold(), _recorded_slide(outputs.record) or slide)
+        if owner.resolve() != slide.resolve():
+            raise InputError(
+                f"{slide} has the same name as {owner}; rename one, or give it its own --out"
+            )
+        if outputs.result.name.casefold() == SUMMARY:
+            raise InputError(
+                f"the result of {slide} would be named {SUMMARY}; give it its own --out"
+            )
+        if outputs.result.exists() and not is_result(outputs.result):
+            raise InputError(
+                f"{outputs.result} exists and is not a pathcli result; "
+                "move it, or choose another --out"
+            )
+        return outputs
+
+
+def _recorded_slide(record: Path) -> Path | None:
+    """The slide of an earlier run, unless it has since been moved."""
+    try:
+        slide = Path(json.loads(record.read_bytes())["input_path"])
+        return slide if slide.exists() else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

@@ -1,0 +1,62 @@
+import json
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+import pathcli
+from pathcli.model import DEFAULT_MODEL, SHIPPED
+
+
+@pytest.fixture
+def folder():
+    return Path(shutil.copytree(SHIPPED / DEFAULT_MODEL, "copy"))
+
+
+def test_the_shipped_model_is_small_and_complete(folder, model):
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= 15e6
+    assert (folder / "README.md").exists() and (folder / "recipe.toml").exists()
+    assert model.config.predicts_tumour
+
+
+def test_a_name_a_folder_and_a_hub_id_load_alike(folder, model, monkeypatch):
+    asked = []
+
+    def download(repo, revision, allow_patterns):
+        asked.append((repo, revision))
+        return folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    for name in (DEFAULT_MODEL, folder, "hf://lab/nuclei@v2"):
+        assert pathcli.load_model(name).sha256 == model.sha256
+    assert asked == [("lab/nuclei", "v2")]
+
+
+def test_an_unknown_name_lists_the_shipped_ones():
+    with pytest.raises(pathcli.ModelError, match=DEFAULT_MODEL):
+        pathcli.load_model("nonesuch")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"format_version": 2}, "upgrade"),
+        ({"threshold": 7}, "threshold"),
+        ({"classes": ["a"]}, "colour"),
+        ({"network": {"width": 64}}, "does not fit"),
+        ({"network": {"window": 0}}, "sizes"),
+    ],
+)
+def test_a_wrong_config_names_the_cause(folder, change, cause):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(pathcli.ModelError, match=cause):
+        pathcli.load_model(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_cut_file_is_refused(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-20])
+    with pytest.raises(pathcli.ModelError, match="whole"):
+        pathcli.load_model(folder)

@@ -1,0 +1,161 @@
+import time
+from pathlib import Path
+
+import numpy as np
+import openslide
+import pytest
+import tifffile
+from drawing import draw_tissue
+from PIL import Image, ImageDraw
+
+from pathcli import InputError, UsageError
+from pathcli.slides.pixel_size import PixelSize, pixel_size
+from pathcli.slides.sample import sample_field, write_pyramid
+from pathcli.slides.slide import open_slide
+from pathcli.slides.tiles import map_ahead, plan_tiles
+from pathcli.slides.tissue import find_tissue
+from pathcli.slides.view import Box, View
+
+
+def view_of(pixels, mpp=(0.5, 0.5), name="image.bmp", **options):
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+    image.save(name, **options)
+    return View(open_slide(Path(name)), PixelSize(*mpp, "flag"), 0.5)
+
+
+def test_a_view_at_the_slides_own_scale_is_exact_and_glass_beyond():
+    pixels = draw_tissue(100, 80)[0]
+    read = view_of(pixels).read(Box(-5, -7, 110, 80))
+    assert np.array_equal(read[7:, 5:105], pixels)
+    assert (read[:7] == 255).all() and (read[:, 105:] == 255).all()
+
+
+@pytest.mark.parametrize("mpp", [(0.2325, 0.2325), (0.2527, 0.26), (0.5029, 0.5029), (1.0, 0.55)])
+def test_any_box_equals_that_part_of_the_whole(mpp):
+    view, rng = view_of(draw_tissue(300, 260)[0], mpp), np.random.default_rng(0)
+    whole = view.whole().astype(int)
+    for left, top in rng.integers(0, 80, (10, 2)).tolist():
+        part = view.read(Box(left, top, left + 40, top + 30))
+        assert np.abs(part - whole[top : top + 30, left : left + 40]).max() <= 2
+
+
+@pytest.mark.parametrize(("mpp", "level"), [(0.25, 0), (0.125, 1), (0.1, 1)])
+def test_a_coarser_level_is_never_enlarged(mpp, level, monkeypatch):
+    write_pyramid(Path("slide.tiff"), draw_tissue(512, 512)[0], mpp)
+    with open_slide(Path("slide.tiff")) as slide:
+        levels, read = [], slide.read
+        monkeypatch.setattr(slide, "read", lambda c, lv, s: levels.append(lv) or read(c, lv, s))
+        View(slide, pixel_size(slide, None), 0.5).whole()
+    assert levels == [level]
+
+
+def test_coordinates_start_at_the_bounds(monkeypatch):
+    pixels = draw_tissue(200, 200)[0]
+    write_pyramid(Path("slide.tiff"), pixels, 0.5, "deflate")
+    bounds = {
+        f"openslide.bounds-{k}": v
+        for k, v in {"x": "30", "y": "50", "width": "100", "height": "90"}.items()
+    }
+    monkeypatch.setattr(openslide.OpenSlide, "properties", bounds)
+    with open_slide(Path("slide.tiff")) as slide:
+        assert slide.offset == (30, 50)
+        assert np.array_equal(
+            View(slide, PixelSize(0.5, 0.5, "flag"), 0.5).whole(), pixels[50:140, 30:130]
+        )
+
+
+def test_other_encodings_give_the_same_pixels():
+    image = Image.fromarray(draw_tissue(64, 64)[0]).quantize(200)
+    pixels = np.asarray(image.convert("RGB"))
+    for mode, name in (("P", "a.png"), ("RGBA", "b.PNG"), ("CMYK", "c.tif")):
+        assert np.array_equal(view_of(image.convert(mode), name=name).whole(), pixels)
+    tifffile.imwrite("deep.tif", pixels.astype(np.uint16) * 257, photometric="rgb")
+    assert np.array_equal(open_slide(Path("deep.tif")).read((0, 0), 0, (64, 64)), pixels)
+
+
+def test_transparent_pixels_are_glass():
+    assert (view_of(np.zeros((8, 8, 4), np.uint8), name="clear.png").whole() == 255).all()
+
+
+@pytest.mark.parametrize("dpi", [None, 72, 96, 300])
+def test_no_pixel_size_is_guessed(dpi):
+    slide = view_of(draw_tissue(32, 32)[0], name="a.png", dpi=dpi and (dpi, dpi)).slide
+    with pytest.raises(InputError, match="--mpp"):
+        pixel_size(slide, None)
+    assert pixel_size(slide, 0.25, in_batch=True) == (0.25, 0.25, "flag")
+
+
+def test_the_flag_wins_alone_but_not_in_a_batch(slide):
+    with open_slide(slide) as opened:
+        assert pixel_size(opened, None) == (0.5, 0.5, "file")
+        assert pixel_size(opened, 0.25).mpp == 0.25
+        with pytest.raises(InputError, match=r"records 0\.5"):
+            pixel_size(opened, 0.25, in_batch=True)
+        for absurd in (0, 40, float("nan")):
+            with pytest.raises(UsageError):
+                pixel_size(opened, absurd)
+
+
+def test_an_overview_is_refused():
+    write_pyramid(Path("slide.tiff"), draw_tissue(64, 64)[0], 4)
+    with pytest.raises(InputError, match="too coarse"):
+        pixel_size(open_slide(Path("slide.tiff")), None)
+
+
+def test_pale_tissue_is_kept_beside_dark_and_the_area_is_right():
+    dark = sample_field()
+    pixels = np.full((1000, 1600, 3), 244, np.uint8)
+    pixels[200:712, 100:612] = dark
+    pixels[200:712, 900:1412] = 244 - (244 - dark) // 6
+    tissue = find_tissue(view_of(pixels))
+    assert tissue.area_mm2 == pytest.approx(2 * 0.256**2, rel=0.12)
+    assert tissue.contains(np.array([[101.0, 201], [1150, 450], [750, 900]])).tolist() == [
+        True,
+        True,
+        False,
+    ]
+
+
+def test_an_image_that_is_all_tissue_loses_none():
+    assert find_tissue(view_of(draw_tissue(300, 200)[0])).area_mm2 == pytest.approx(0.15 * 0.1)
+
+
+@pytest.mark.parametrize(
+    "mark", [(0, 0, 0), (40, 40, 40), (40, 90, 180), (30, 130, 80), (243, 243, 243)]
+)
+def test_glass_ink_and_black_fill_are_not_tissue(mark):
+    image = Image.new("RGB", (600, 600), (243, 243, 243))
+    ImageDraw.Draw(image).line((0, 100, 600, 400), mark, 120)
+    assert find_tissue(view_of(image)).area_mm2 == 0
+
+
+def test_greyscale_and_fluorescence_are_refused():
+    grey = Image.fromarray(sample_field()).convert("L")
+    glowing = (255 - np.asarray(grey))[..., None] * np.array([0, 0.1, 1])
+    for image, cause in (
+        (grey, "greyscale"),
+        (grey.convert("RGB"), "greyscale"),
+        (glowing.astype(np.uint8), "fluorescence"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            find_tissue(view_of(image))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (544, 545), (1700, 900)])
+def test_cores_cover_the_tissue_once(size):
+    view = view_of(Image.new("RGB", size, (220, 150, 200)))
+    covered = np.zeros(size[::-1], int)
+    for tile in plan_tiles(view, find_tissue(view), 96):
+        covered[tile.core.top : tile.core.bottom, tile.core.left : tile.core.right] += 1
+        assert not np.remainder(tile.box.size, 96).any()
+        assert (np.subtract(tile.core, tile.box) * (1, 1, -1, -1) >= 16).all()
+    assert (covered == 1).all()
+
+
+def test_readers_keep_order_and_stay_a_bounded_way_ahead():
+    started = []
+    results = map_ahead(lambda item: started.append(item) or item, range(100), threads=2)
+    assert next(results) == 0
+    time.sleep(0.05)
+    assert len(started) <= 4
+    assert list(results) == list(range(1, 100))

@@ -1,0 +1,165 @@
+import json
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from drawing import draw_tissue, write_set
+from PIL import Image
+
+import pathcli
+from pathcli.training import loop
+from pathcli.training.augment import random_crop
+from pathcli.training.recipe import make_recipe
+
+TINY = """
+backbone = ""
+crop_px = 96
+batch_size = 2
+validations = 2
+learning_rate = 4e-3
+backbone_learning_rate = 2e-3
+network = { embed_width = 32, depths = [1, 1], width = 32, ffn_width = 32, detail_width = 16 }
+"""
+
+
+@pytest.fixture
+def data():
+    Path("tiny.toml").write_text(TINY)
+    return write_set(Path("data"), {"train": 4, "val": 2})
+
+
+def train(data, out, **options):
+    return pathcli.train(
+        "pgt", data, out=out, **{"recipe": "tiny.toml", "mpp": 0.5, "steps": 10, **options}
+    )
+
+
+def weights(folder):
+    return Path(folder, "model.safetensors").read_bytes()
+
+
+def test_it_learns_from_nothing(cli, data):
+    run = cli(
+        "train",
+        "pgt",
+        data,
+        "--recipe",
+        "tiny.toml",
+        "--mpp",
+        0.5,
+        "--steps",
+        200,
+        "--out",
+        "m",
+        "--json",
+    )
+    assert run.status == 0 and "training: 200/200" in run.err
+    assert json.loads(run.out)["classes"] == ["large", "small"]
+    assert sorted(path.name for path in Path("m").iterdir()) == [
+        "README.md",
+        "config.json",
+        "history.csv",
+        "learning-curve.png",
+        "model.safetensors",
+        "recipe.toml",
+    ]
+    assert pd.read_csv("m/history.csv")["phase"].unique().tolist() == ["pretune", "joint", "prompt"]
+    unseen = write_set(Path("unseen"), {"": 2}, side=200)
+    scores = pathcli.evaluate(unseen, model="m", mpp=0.5).scores["gated"]
+    assert scores["f_d"] > 0.9 and scores["mean_f_c"] > 0.7
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights(data, monkeypatch):
+    def interrupt(task, done, total):
+        if done == 7:
+            raise KeyboardInterrupt
+
+    train(data, "whole")
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 1e9)
+    with pytest.raises(KeyboardInterrupt):
+        train(data, "broken", progress=interrupt)
+    with pytest.raises(pathcli.UsageError, match="recipe differs"):
+        train(data, "broken", seed=1)
+    steps = []
+    train(data, "broken", progress=lambda task, done, total: steps.append(done))
+    assert steps[0] == 5
+    assert weights("broken") == weights("whole")
+
+
+def test_the_written_recipe_repeats_the_run_and_a_seed_changes_it(data):
+    train(data, "first")
+    pathcli.train("pgt", out="again", recipe="first/recipe.toml")
+    train(data, "other", seed=1)
+    assert weights("first") == weights("again") != weights("other")
+
+
+def test_init_tunes_prompts_to_new_classes_with_the_backbone_frozen(data, model):
+    train(data, "tuned", recipe=None, init="pgt-compact", steps=2)
+    tuned = pathcli.load_model("tuned", "cpu")
+    assert tuned.config.classes == ["large", "small"]
+    torch.testing.assert_close(
+        tuned.net.backbone.state_dict(), model.net.backbone.state_dict(), rtol=0, atol=0
+    )
+    assert not torch.equal(tuned.net.prompts, model.net.prompts)
+
+
+def test_sets_keep_their_own_pixel_sizes_and_no_test_split_is_read(data):
+    other = write_set(Path("other"), {"train": 1, "test": 1}, side=192)
+    (other / "test/labels/test0.csv").write_text("not labels")
+    train([data, other], "m", mpp=[0.5, 0.25], steps=2)
+    recipe = tomllib.loads(Path("m/recipe.toml").read_text())
+    assert [source["mpp"] for source in recipe["data"]] == [0.5, 0.25]
+
+
+def test_without_a_val_split_images_are_held_out(data):
+    result = train(write_set(Path("flat"), {"": 4}), "m", steps=2)
+    assert list(result["validation"]) == ["flat"]
+    assert "| flat | 3 |" in Path("m/README.md").read_text()
+
+
+def test_a_finished_model_is_not_overwritten(data):
+    train(data, "m", steps=2)
+    with pytest.raises(pathcli.UsageError, match="overwrite"):
+        train(data, "m", steps=2)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "cause"),
+    [
+        ("lerning_rate = 1", "lerning_rate"),
+        ("batch_size = 0", "batch_size"),
+        ("network = { widht = 3 }", "widht"),
+        ("network = { heads = 7 }", "divide"),
+        ("steps = { pretune = 5 }", "classifier"),
+        ("classes = ['small']", "'large'"),
+        ("= =", "cannot read"),
+    ],
+)
+def test_a_wrong_recipe_stops_before_training(data, recipe, cause):
+    Path("tiny.toml").write_text(recipe)
+    with pytest.raises(pathcli.PathcliError, match=cause):
+        train(data, "m")
+    assert not Path("m").exists()
+
+
+def test_the_committed_recipes_are_valid():
+    recipes = sorted((Path(__file__).parents[1] / "recipes").glob("*.toml"))
+    assert [make_recipe(path, {"data": [{"path": "x"}]}, None).size for path in recipes] == [
+        "compact",
+        "paper",
+    ]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_labels_follow_their_nuclei_through_augmentation(seed):
+    pixels, nuclei = draw_tissue(150, 130)
+    rng = np.random.default_rng(seed)
+    crop, points, visible = random_crop(
+        Image.fromarray(pixels), nuclei[["x", "y"]].to_numpy(), 96, rng
+    )
+    columns, rows = points[visible].astype(int).T
+    assert (crop[rows, columns, 1] < 130).all()
+    assert not visible[((points < 0) | (points >= 96)).any(axis=1)].any()
