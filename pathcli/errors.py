@@ -22,6 +22,10 @@ class ModelError(PathcliError):
     """A model cannot be loaded, or gave numbers that are not finite."""
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def describe_invalid(error: "ValidationError") -> str:
     return "; ".join(
         f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".removeprefix(": ")

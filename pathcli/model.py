@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from pathcli.errors import ModelError, describe_invalid
+from pathcli.errors import ModelError, describe_invalid, first_line
 from pathcli.files import PathLike, write_bytes, write_json
 from pathcli.nets.pgt.config import PGTConfig
 from pathcli.nets.pgt.model import PGT
@@ -102,7 +102,7 @@ def _locate(name: str) -> Path:
             wanted = [CONFIG, WEIGHTS]
             return Path(snapshot_download(repo, revision=revision or None, allow_patterns=wanted))
         except Exception as error:  # the hub's errors share no base class
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise ModelError(
                 f"cannot download {name}; check the id and the network ({reason})"
             ) from error

@@ -1,10 +1,10 @@
-"""The machine that a run has, and how a run reports its progress."""
+"""The device that a run uses, and how it reports its progress."""
 
-import os
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from pathcli.errors import UsageError
+from pathcli.errors import UsageError, first_line
 
 if TYPE_CHECKING:
     import torch
@@ -17,17 +17,17 @@ def no_progress(task: str, done: int, total: int) -> None:
     """The default: the library prints nothing."""
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def choose_device(name: str) -> "torch.device":
     import torch
 
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if name != "cpu" else []
-    present = ["cpu", "cuda", *gpus] if gpus and torch.cuda.is_available() else ["cpu"]
-    if name == "auto":
-        return torch.device("cuda" if "cuda" in present else "cpu")
-    if name not in present:
-        raise UsageError(f"there is no device '{name}' here; use --device {' or '.join(present)}")
-    return torch.device(name)
+    if name == "cpu":
+        return torch.device("cpu")
+    if not re.fullmatch(r"auto|cuda(:\d+)?", name):
+        raise UsageError(f"--device is auto, cpu, cuda or cuda:N, not '{name}'")
+    try:
+        # A GPU may be present yet too old for this build of torch: only running on it tells.
+        return torch.ones(1, device="cuda" if name == "auto" else name).add(1).device
+    except (RuntimeError, AssertionError) as error:
+        if name == "auto":
+            return torch.device("cpu")
+        raise UsageError(f"cannot use {name} ({first_line(error)}); try --device cpu") from error

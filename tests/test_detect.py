@@ -178,12 +178,31 @@ def test_a_users_own_file_is_not_replaced(cli, slide, name):
 
 
 def test_runs_into_one_folder_add_up(cli, slide):
-    Path("b").mkdir()
-    for name in ("other.tiff", "b/slide.tiff"):
-        shutil.copy(slide, name)
-    statuses = [cli("detect", name).status for name in (slide, "other.tiff", slide, "b/slide.tiff")]
-    assert statuses == [0, 0, 0, 1]
-    assert pd.read_csv("summary.csv")["status"].tolist() == ["ok", "ok", "failed"]
+    shutil.copy(slide, "other.tiff")
+    assert [cli("detect", name).status for name in (slide, "other.tiff", slide.resolve())] == [
+        0
+    ] * 3
+    assert pd.read_csv("summary.csv")["status"].tolist() == ["ok", "ok"]
+
+
+def test_a_result_is_replaced_only_by_its_own_slides(cli, slide):
+    cli("detect", slide)
+    for folder in ("archive", "new"):
+        Path(folder).mkdir()
+    slide.rename("archive/slide.tiff")
+    write_pyramid(Path("new/slide.tiff"), draw_tissue(90, 90)[0], 0.5)
+    assert [cli("detect", folder).status for folder in ("new", "archive")] == [1, 0]
+
+
+def test_a_thumbnail_does_not_block_its_slide(slide):
+    Image.new("RGB", (20, 20), "pink").save("slide.jpg")
+    assert [report["status"] for report in pathcli.detect_to_files(".")] == ["failed", "ok"]
+
+
+def test_a_dicom_series_is_one_slide(real_data):
+    for name in ("a.dcm", "b.dcm"):
+        shutil.copy(real_data / "slides" / "dicom" / "sm_image.dcm", name)
+    assert len(pathcli.detect_to_files(".")) == 1
 
 
 def test_help_imports_nothing_heavy():

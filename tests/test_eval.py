@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import shapely
 from drawing import write_set
 from PIL import Image
 
@@ -108,3 +109,25 @@ def test_mcspatnets_reference_scores(real_data, name, protocol, tp, f_d, mean_f_
     scores = pathcli.evaluate(real_data / name, predictions=predictions, mpp=0.5).scores[protocol]
     assert scores["tp"] == pytest.approx(tp, abs=10)
     assert (scores["f_d"], scores["mean_f_c"]) == pytest.approx((f_d, mean_f_c), abs=0.002)
+
+
+def test_merging_classes_merges_a_models_calls_too(model):
+    write_set(Path("data"), {"": 1})
+    merged = dict.fromkeys(["small", "large", *model.config.classes], "cell")
+    scores = pathcli.evaluate("data", model=model, mpp=0.5, rename=merged).scores["gated"]
+    assert scores["f_c"] == {"cell": scores["f_d"]} and scores["f_d"] > 0.9
+
+
+@pytest.mark.parametrize(("points", "cause"), [(5, "only a region"), (0, "no nuclei")])
+def test_labels_of_part_of_an_image_are_refused(points, cause):
+    Image.new("RGB", (900, 900), "pink").save("a.png")
+    shapes = [
+        shapely.box(0, 0, 250, 250),
+        shapely.LineString([(5, 5), (800, 800)]),
+        shapely.MultiPoint([(9 + i, 9) for i in range(points)]),
+    ]
+    Path("a.geojson").write_text(
+        json.dumps([{"geometry": shape.__geo_interface__} for shape in shapes])
+    )
+    with pytest.raises(pathcli.InputError, match=cause):
+        pathcli.evaluate(".", predictions=".", mpp=0.5)

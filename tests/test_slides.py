@@ -8,11 +8,11 @@ import tifffile
 from drawing import draw_tissue
 from PIL import Image, ImageDraw
 
-from pathcli import InputError, UsageError
+from pathcli import InputError, UsageError, threads
 from pathcli.slides.pixel_size import PixelSize, pixel_size
 from pathcli.slides.sample import sample_field, write_pyramid
 from pathcli.slides.slide import open_slide
-from pathcli.slides.tiles import map_ahead, plan_tiles
+from pathcli.slides.tiles import plan_tiles
 from pathcli.slides.tissue import find_tissue
 from pathcli.slides.view import Box, View
 
@@ -136,6 +136,7 @@ def test_greyscale_and_fluorescence_are_refused():
         (grey, "greyscale"),
         (grey.convert("RGB"), "greyscale"),
         (glowing.astype(np.uint8), "fluorescence"),
+        (glowing[..., [0, 2, 1]].astype(np.uint8), "fluorescence"),
     ):
         with pytest.raises(InputError, match=cause):
             find_tissue(view_of(image))
@@ -154,8 +155,29 @@ def test_cores_cover_the_tissue_once(size):
 
 def test_readers_keep_order_and_stay_a_bounded_way_ahead():
     started = []
-    results = map_ahead(lambda item: started.append(item) or item, range(100), threads=2)
+    results = threads.map_ahead(lambda item: started.append(item) or item, range(100), threads=2)
     assert next(results) == 0
     time.sleep(0.05)
     assert len(started) <= 4
     assert list(results) == list(range(1, 100))
+
+
+@pytest.mark.parametrize("cast", [(1, 1, 0.8), (0.9, 1, 1), (1, 0.95, 1)])
+def test_pale_tissue_is_found_under_a_colour_cast(cast):
+    pale = np.pad(
+        244 - (244 - sample_field()) // 5, ((200, 200), (200, 200), (0, 0)), constant_values=244
+    )
+    tissue = find_tissue(view_of((pale * cast).astype(np.uint8)))
+    assert tissue.area_mm2 == pytest.approx(0.256**2, rel=0.12)
+
+
+def test_a_scanners_thumbnail_is_not_taken_for_the_slide():
+    Image.new("RGB", (64, 64), "pink").save("slide.mrxs", "JPEG")
+    with pytest.raises(InputError, match="data folder"):
+        open_slide(Path("slide.mrxs"))
+
+
+def test_a_cpu_quota_limits_the_cores(monkeypatch):
+    monkeypatch.setattr(threads, "CPU_QUOTA", Path("cpu.max"))
+    Path("cpu.max").write_text("50000 100000\n")
+    assert threads.usable_cores() == 1

@@ -162,3 +162,12 @@ def test_a_damaged_file_is_read_or_refused_without_a_traceback(format):
         except InputError:
             refused += 1
     assert refused > 10
+
+
+def test_hover_nets_types_need_names():
+    savemat(
+        "a.mat", {"inst_map": np.diag([3, 0, 5]), "inst_uid": [[5], [3]], "inst_type": [[1], [2]]}
+    )
+    with pytest.raises(InputError, match="--type-names"):
+        read_nuclei(Path("a.mat"))
+    assert read_nuclei(Path("a.mat"), ["a", "b"])["class"].tolist() == ["b", "a"]

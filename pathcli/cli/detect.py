@@ -37,6 +37,8 @@ def detect(
     def announce(report: dict[str, Any]) -> None:
         if "error" in report:
             say(f"error: {report['error']}")
+        elif not report["tissue_mm2"] and not quiet:
+            say(f"{report['input']}: found no H&E tissue")
         if json:
             print_json(report)
 

@@ -1,9 +1,11 @@
 """The `pathcli` command."""
 
 import ctypes
+import io
 import platform
 import signal
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -59,6 +61,9 @@ def _keep_freed_memory() -> None:
 def main() -> None:
     # Leaving by an exception removes temporary files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a redirected Windows console is not UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.filterwarnings("ignore", module="PIL")  # a file that it cannot read gets our error
     try:
         app(prog_name="pathcli")
     except (PathcliError, OSError) as error:

@@ -62,6 +62,9 @@ def read_mat(path: Path, type_names: Sequence[str]) -> pd.DataFrame:
         # Only the official CoNSeP archive, with its seven types, has `inst_type`.
         usual = CONSEP_TYPES if "inst_type" in mat else CONSEP_MERGED_TYPES
         table["class"] = _named(votes.argmax(axis=1), type_names or usual)
+    elif "inst_type" in mat:  # HoVer-Net's output, whose numbers depend on the model that wrote it
+        types = pd.Series(mat["inst_type"].ravel(), mat.get("inst_uid", ids).ravel())
+        table["class"] = _named(types.reindex(ids, fill_value=0).to_numpy(), type_names)
     return table
 
 
@@ -69,7 +72,6 @@ def _named(types: NDArray[np.number], names: Sequence[str]) -> list[str]:
     """0 is an unknown type."""
     if len(strange := np.setdiff1d(types, np.arange(len(names) + 1))):
         raise ValueError(
-            f"type {strange[0]:g} is not one of this format's 1 to {len(names)}; "
-            "name a .mat file's types with --type-names"
+            f"type {strange[0]:g} has no name; name a .mat file's types with --type-names"
         )
     return [("", *names)[int(number)] for number in types]

@@ -4,25 +4,22 @@ A blank class is unknown, and `a|b` is one of the two. `tumour` is 1, 0 or NaN.
 """
 
 import csv
-import gzip
 import io
-import json
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pathcli.errors import InputError
 from pathcli.files import FORMULA_START
+from pathcli.nuclei.geojson import read_geojson
 from pathcli.nuclei.published import BRCA_SUFFIX, read_brca, read_mat
 
 SUFFIXES = (BRCA_SUFFIX, ".csv", ".tsv", ".geojson", ".geojson.gz", ".parquet", ".mat")
 HEADER_SEARCH_LINES = 20
-LARGEST_NUCLEUS_PX2 = 40_000  # 56 µm across at 40x
 
 
 def stem_of(path: Path) -> str | None:
@@ -42,7 +39,7 @@ def read_nuclei(path: Path, type_names: Sequence[str] = ()) -> pd.DataFrame:
         elif name.endswith(".parquet"):
             table = pd.read_parquet(path)
         elif name.endswith((".geojson", ".geojson.gz")):
-            table = _read_geojson(path)
+            table = read_geojson(path)
         else:
             table = read_delimited(path, ["x", "y"])
         return _standardise(table)
@@ -125,40 +122,5 @@ def _standardise(table: pd.DataFrame) -> pd.DataFrame:
     out["tumour"] = numbers(stated[stated != ""].str.lower().replace({"true": "1", "false": "0"}))
     if not out["tumour"].dropna().isin([0, 1]).all():
         raise ValueError("the tumour column holds something other than 1, 0 or a blank")
+    out.attrs = table.attrs
     return out.reset_index(drop=True)
-
-
-def _read_geojson(path: Path) -> pd.DataFrame:
-    data = path.read_bytes()
-    document = json.loads(gzip.decompress(data) if path.suffix.lower() == ".gz" else data)
-    features = document if isinstance(document, list) else document.get("features", [document])
-    return pd.DataFrame(_nuclei_in(features), columns=["x", "y", "class"])
-
-
-def _nuclei_in(features: list[dict[str, Any]]) -> Iterator[tuple[float, float, str]]:
-    """Points, each point of a MultiPoint, and the centroid of a polygon or of a cell's nucleus."""
-    import shapely
-
-    found: list[tuple[Any, str, bool]] = []
-    for feature in features:
-        properties = feature.get("properties") or {}
-        named = properties.get("classification") or properties.get("class") or ""
-        if isinstance(named, dict):
-            named = named.get("name") or ": ".join(named.get("names", ()))
-        geometry = feature.get("nucleusGeometry") or feature.get("geometry", feature)
-        try:
-            shape = shapely.geometry.shape(geometry)
-        except (shapely.errors.ShapelyError, AttributeError, IndexError) as error:
-            raise ValueError(f"feature {len(found) + 1} has no valid geometry") from error
-        found.append((shape, str(named), properties.get("objectType") == "annotation"))
-
-    centres = shapely.STRtree([shape.centroid for shape, _, _ in found])
-    for shape, name, is_annotation in found:
-        # QuPath exports the regions that were analysed along with the nuclei in them.
-        is_region = is_annotation and (
-            shape.area > LARGEST_NUCLEUS_PX2
-            or (shape.area > 0 and len(centres.query(shape, "contains")) > 3)
-        )
-        if not is_region:
-            points = shape if shape.geom_type == "MultiPoint" else shape.centroid
-            yield from ((x, y, name) for x, y in shapely.get_coordinates(points))

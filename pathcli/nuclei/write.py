@@ -15,7 +15,7 @@ from pathcli.nuclei.table import Colour
 FORMATS = ("geojson", "geojson.gz", "csv", "parquet")
 CHUNK_ROWS = 50_000
 GEOJSON_START = '{"type":"FeatureCollection","pathcli":'
-CSV_START = "x,y,class,score,"
+CSV_START = "x,y,class,score,p_"
 
 
 def format_of(path: Path) -> str | None:
@@ -51,7 +51,7 @@ def is_result(path: Path) -> bool:
         if format_of(path) == "parquet":
             return b"pathcli" in (pq.read_schema(path).metadata or {})
         with (gzip.open if format_of(path) == "geojson.gz" else open)(path, "rb") as file:
-            return file.read(64).startswith((GEOJSON_START.encode(), f"{CSV_START}p_".encode()))
+            return file.read(64).startswith((GEOJSON_START.encode(), CSV_START.encode()))
     except (OSError, EOFError, ValueError):
         return False
 

@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 
 from pathcli.errors import PathcliError
-from pathcli.files import PathLike, as_paths, write_json
+from pathcli.files import PathLike, as_paths
 from pathcli.model import Model, load_model
 from pathcli.nuclei.write import write_nuclei
-from pathcli.pipelines.destination import SUMMARY, Destination, Outputs, expand_inputs
+from pathcli.pipelines.destination import SUMMARY, Destination, expand_inputs
 from pathcli.pipelines.detection import Detection, check_threshold, open_detection
-from pathcli.pipelines.summary import add_to_summary, read_summary
+from pathcli.pipelines.summary import Summary
 from pathcli.runtime import Progress, no_progress
 from pathcli.slides.pixel_size import check_mpp
 
@@ -39,52 +39,55 @@ def detect_to_files(
     """
     slides = expand_inputs(as_paths(inputs))
     destination = Destination.choose(None if out is None else Path(out), format, slides)
-    summary = None if destination.file else destination.folder / SUMMARY
+    summary = Summary(None if destination.file else destination.folder / SUMMARY)
     check_mpp(mpp)
     check_threshold(threshold)
-    if summary:
-        read_summary(summary)  # a file that is not ours stops the run before it starts
     loaded = load_model(model, device)
 
-    reports = []
-    for slide in slides:
+    def process(slide: Path) -> Report:
         started = time.monotonic()
-        try:
-            outputs = destination.claim(slide)
-            with open_detection(
-                slide, loaded, mpp, threshold, progress, in_batch=len(slides) > 1
-            ) as run:
-                report = _write(run, outputs, preview, started)
-        except PathcliError as error:
-            report = {"input": str(slide), "status": "failed", "error": str(error)}
-        except OSError as error:
-            message = f"cannot write {slide}'s result in {destination.folder}: {error}"
-            report = {"input": str(slide), "status": "failed", "error": message}
-        reports.append(report)
-        if on_report:
-            on_report(report)
-        if summary:
-            add_to_summary(summary, report)
+        outputs = destination.outputs_for(slide)
+        with open_detection(
+            slide, loaded, mpp, threshold, progress, in_batch=len(slides) > 1
+        ) as run:
+            places = _write(run, outputs.result, keep_places=preview)
+            report = run.report() | {"status": "ok", "output": str(outputs.result)}
+            report["seconds"] = round(time.monotonic() - started, 2)
+            destination.record(slide, outputs, report)
+            if preview:
+                from pathcli.pipelines.preview import draw_preview
+
+                draw_preview(
+                    outputs.preview, run.view, run.tissue, pd.concat(places), loaded.palette
+                )
+                report["preview"] = str(outputs.preview)
+        return report
+
+    reports = []
+    with summary:
+        for slide in slides:
+            failed = {"input": str(slide), "status": "failed"}
+            try:
+                report = process(slide)
+            except PathcliError as error:
+                report = failed | {"error": str(error)}
+            except OSError as error:
+                report = failed | {"error": f"cannot write the result of {slide}: {error}"}
+            reports.append(report)
+            summary.add(report)
+            if on_report:
+                on_report(report)
     return reports
 
 
-def _write(run: Detection, outputs: Outputs, preview: bool, started: float) -> Report:
-    to_draw: list[pd.DataFrame] = []
+def _write(run: Detection, path: Path, keep_places: bool) -> list[pd.DataFrame]:
+    places = []
 
-    def noting_places() -> Iterator[pd.DataFrame]:
+    def tables() -> Iterator[pd.DataFrame]:
         for table in run:
-            to_draw.append(table[["x", "y", "class"]].copy())
+            if keep_places:
+                places.append(table[["x", "y", "class"]].copy())
             yield table
 
-    write_nuclei(
-        outputs.result, noting_places() if preview else run, run.model.palette, run.provenance()
-    )
-    report = run.report() | {"status": "ok", "output": str(outputs.result)}
-    report["seconds"] = round(time.monotonic() - started, 2)
-    write_json(outputs.record, report | {"input_path": str(run.view.slide.path.resolve())})
-    if preview:
-        from pathcli.pipelines.preview import draw_preview
-
-        draw_preview(outputs.preview, run.view, run.tissue, pd.concat(to_draw), run.model.palette)
-        report["preview"] = str(outputs.preview)
-    return report
+    write_nuclei(path, tables(), run.model.palette, run.provenance())
+    return places

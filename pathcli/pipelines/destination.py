@@ -1,16 +1,19 @@
 """Where results go, and what they may replace."""
 
+import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pathcli.errors import InputError, UsageError
+from pathcli.files import write_json
 from pathcli.nuclei.write import FORMATS, format_of, is_result
-from pathcli.slides.slide import list_slides
+from pathcli.slides.slide import identity, list_slides
 
 SUMMARY = "summary.csv"
+END_BYTES = 1 << 16
 
 
 class Outputs(NamedTuple):
@@ -21,10 +24,10 @@ class Outputs(NamedTuple):
 
 def expand_inputs(inputs: Iterable[Path]) -> list[Path]:
     """Folders become their slides. An empty one stays, to fail as an input of its own."""
-    found: dict[Path, Path] = {}
+    found: dict[str, Path] = {}
     for given in inputs:
         for path in (list_slides(given) if given.is_dir() else []) or [given]:
-            found.setdefault(path.resolve(), path)
+            found.setdefault(identity(path), path)
     return list(found.values())
 
 
@@ -33,7 +36,7 @@ class Destination:
     folder: Path
     format: str
     file: Path | None = None
-    _claimed: dict[str, Path] = field(default_factory=dict)
+    _written: dict[str, Path] = field(default_factory=dict)  # by stem; file systems may ignore case
 
     @classmethod
     def choose(cls, out: Path | None, format: str | None, inputs: list[Path]) -> "Destination":
@@ -42,9 +45,8 @@ class Destination:
         if format is not None and format not in FORMATS:
             raise UsageError(f"--format is one of {', '.join(FORMATS)}, not '{format}'")
         out = out or Path()
-        if blocking := next(
-            (p for p in (out, *out.parents)[bool(out.suffix) :] if p.is_file()), None
-        ):
+        folders = [*out.parents] if out.suffix else [out, *out.parents]
+        if blocking := next(filter(Path.is_file, folders), None):
             raise UsageError(f"--out needs {blocking} to be a folder, but it is a file")
         if out.is_dir() or not out.suffix:
             return cls(out, format or FORMATS[0])
@@ -64,18 +66,16 @@ class Destination:
             raise UsageError(f"--out {out} is the input; choose another name")
         return cls(out.parent, named, out)
 
-    def claim(self, slide: Path) -> Outputs:
+    def outputs_for(self, slide: Path) -> Outputs:
         """A name that the user typed may replace any file; one derived from a slide's may not."""
         stem = self.file.name[: -len(self.format) - 1] if self.file else slide.stem
         paths = (self.folder / f"{stem}.{end}" for end in (self.format, "run.json", "preview.png"))
         outputs = Outputs(*paths)
         if self.file:
             return outputs._replace(result=self.file)
-        # Case is ignored because many file systems ignore it.
-        owner = self._claimed.setdefault(stem.casefold(), _recorded_slide(outputs.record) or slide)
-        if owner.resolve() != slide.resolve():
+        if other := self._written.get(stem.casefold()) or _other_slide(outputs.record, slide):
             raise InputError(
-                f"{slide} has the same name as {owner}; rename one, or give it its own --out"
+                f"{slide} has the same name as {other}; rename one, or give it its own --out"
             )
         if outputs.result.name.casefold() == SUMMARY:
             raise InputError(
@@ -88,11 +88,28 @@ class Destination:
             )
         return outputs
 
+    def record(self, slide: Path, outputs: Outputs, report: dict[str, Any]) -> None:
+        origin = {"input_path": str(slide.resolve()), "input_fingerprint": _fingerprint(slide)}
+        write_json(outputs.record, report | origin)
+        self._written[slide.stem.casefold()] = slide
 
-def _recorded_slide(record: Path) -> Path | None:
-    """The slide of an earlier run, unless it has since been moved."""
+
+def _other_slide(record: Path, slide: Path) -> str | None:
+    """The slide of an earlier run, unless it is this one, perhaps moved or saved again."""
     try:
-        slide = Path(json.loads(record.read_bytes())["input_path"])
-        return slide if slide.exists() else None
+        earlier = json.loads(record.read_bytes())
+        same = earlier["input_path"] == str(slide.resolve()) or earlier[
+            "input_fingerprint"
+        ] == _fingerprint(slide)
+        return None if same else earlier["input_path"]
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def _fingerprint(slide: Path) -> str:
+    """A hash of the file's size and its two ends."""
+    size = slide.stat().st_size
+    with slide.open("rb") as file:
+        start = file.read(END_BYTES)
+        file.seek(max(0, size - END_BYTES))
+        return hashlib.sha256(b"%d" % size + start + file.read()).hexdigest()

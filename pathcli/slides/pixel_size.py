@@ -39,7 +39,7 @@ def pixel_size(slide: Slide, mpp: float | None, *, in_batch: bool = False) -> Pi
         if in_batch and own and not math.isclose(own.mpp, mpp, rel_tol=AGREEMENT):
             raise InputError(
                 f"{slide.path} records {own.mpp:.4g} µm/px, not --mpp {mpp:g}; "
-                "drop the flag, or run this input alone to overrule it"
+                "drop the flag, which overrules a file only when detect is given that file alone"
             )
         return PixelSize(mpp, mpp, "flag")
     if own is None:

@@ -9,6 +9,7 @@ There are two coordinate planes. Both are continuous: a pixel's centre is at .5.
 
 import math
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -20,9 +21,18 @@ from pathcli.errors import InputError
 GLASS = (255, 255, 255)
 MAX_PLAIN_PIXELS = 1_000_000_000  # a plain image is held in memory whole
 PLAIN_FORMATS = ["PNG", "JPEG", "TIFF", "BMP", "WEBP"]
-SUFFIXES = {
-    *(".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".dcm"),
-    *(".tif", ".tiff", ".png", ".jpg", ".jpeg", ".bmp", ".webp"),
+PLAIN_SUFFIXES = {".tif", ".tiff", ".png", ".jpg", ".jpeg", ".bmp", ".webp"}
+SCANNER_SUFFIXES = {
+    ".svs",
+    ".ndpi",
+    ".mrxs",
+    ".scn",
+    ".bif",
+    ".vms",
+    ".vmu",
+    ".svslide",
+    ".czi",
+    ".dcm",
 }
 
 Image.MAX_IMAGE_PIXELS = MAX_PLAIN_PIXELS
@@ -113,7 +123,13 @@ def open_slide(path: Path) -> Slide:
             f"{path} is a folder, not a slide" if path.is_dir() else f"{path} does not exist"
         )
     try:
-        return WholeSlide(path) if openslide.OpenSlide.detect_format(path) else PlainImage(path)
+        if openslide.OpenSlide.detect_format(path):
+            return WholeSlide(path)
+        if path.suffix.lower() in SCANNER_SUFFIXES:  # Pillow might open its thumbnail
+            raise InputError(
+                f"{path} is empty, cut short or without its data folder; copy it again, whole"
+            )
+        return PlainImage(path)
     except UnidentifiedImageError as error:
         raise InputError(
             f"{path} is not a slide or image that pathcli reads, or is cut short; "
@@ -133,11 +149,19 @@ def list_slides(folder: Path) -> list[Path]:
     return sorted(
         path
         for path in folder.iterdir()
-        if path.suffix.lower() in SUFFIXES
+        if path.suffix.lower() in PLAIN_SUFFIXES | SCANNER_SUFFIXES
         and not path.name.startswith(".")
         and not path.name.endswith(".preview.png")
         and not path.is_dir()
     )
+
+
+def identity(path: Path) -> str:
+    """The same for two paths to one slide: any file of a DICOM series opens all of it."""
+    if path.suffix.lower() == ".dcm":
+        with suppress(openslide.OpenSlideError, KeyError), openslide.OpenSlide(path) as file:
+            return file.properties["dicom.SeriesInstanceUID"]
+    return str(path.resolve())
 
 
 def _on_glass(image: Image.Image) -> Image.Image:

@@ -39,10 +39,10 @@ def find_tissue(view: View) -> Tissue:
     if overview.width * overview.height * MASK_MPP**2 > MAX_SLIDE_MM2 * 1e6:
         raise InputError(f"{path} is past the limit of {MAX_SLIDE_MM2:,} mm²; check its pixel size")
     thumbnail = overview.whole()
-    stained = _stained(thumbnail)
+    stained = _stained(thumbnail) | _stained(_white_balanced(thumbnail))
     if not stained.any() and _is_greyscale(thumbnail):
         raise InputError(f"{path} is a greyscale picture; pathcli needs H&E in colour")
-    if stained.any() and _is_dark_field(thumbnail):
+    if _is_dark_field(thumbnail):
         raise InputError(
             f"{path} is too dark for H&E, as fluorescence is; pathcli needs bright-field RGB"
         )
@@ -61,6 +61,17 @@ def _stained(pixels: NDArray[np.uint8]) -> Mask:
     # Tinted glass is as faint as pale tissue, but nothing near it is brighter.
     darker = ndimage.maximum_filter(green, 5) - green > 4
     return ~ink & ((purple > 25) | ((purple > 3) & darker))
+
+
+def _white_balanced(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Yellowed mountant or a camera's cast hides pale stain, until the glass is made white."""
+    green = pixels[..., 1]
+    flat = ndimage.maximum_filter(green, 5) - ndimage.minimum_filter(green, 5) <= 4
+    glass = pixels[flat & (green > 150) & (pixels.min(axis=2) < 255)]  # 255 was never scanned
+    if len(glass) < 25:
+        return pixels
+    gain = (255 / np.median(glass, axis=0).clip(128)).astype(np.float32)
+    return (pixels * gain).clip(0, 255).astype(np.uint8)
 
 
 def _close_gaps(stained: Mask) -> Mask:
@@ -85,4 +96,4 @@ def _is_dark_field(pixels: NDArray[np.uint8]) -> bool:
     """Leaving out black fill, hardly anything lets light of every colour through."""
     sample = pixels.reshape(-1, 3)[:: 1 + pixels.size // 3_000_000]
     lit = sample[sample.max(axis=1) > 6]
-    return bool(len(lit) and np.percentile(lit.min(axis=1), 98) < 30)
+    return bool(len(lit) > len(sample) / 100 and np.percentile(lit.min(axis=1), 98) < 30)

@@ -9,8 +9,9 @@ from PIL import Image
 
 from pathcli.slides.pixel_size import PixelSize
 from pathcli.slides.slide import GLASS, Slide
+from pathcli.threads import map_ahead, usable_cores
 
-BLOCK_PX = 2048  # the most of a level that `whole` holds at once
+BLOCK_PX = 2048  # the most of a level that a thread of `whole` holds at once
 
 
 class Box(NamedTuple):
@@ -56,11 +57,20 @@ class View:
     def whole(self) -> NDArray[np.uint8]:
         step = max(1, int(BLOCK_PX * self.slide.downsamples[self._level] / self.scale.max()))
         out = np.empty((self.height, self.width, 3), np.uint8)
-        for top in range(0, self.height, step):
-            for left in range(0, self.width, step):
-                box = Box(left, top, min(left + step, self.width), min(top + step, self.height))
-                out[top : box.bottom, left : box.right] = self.read(box)
+        boxes = self.grid(step)
+        for box, pixels in zip(
+            boxes, map_ahead(self.read, boxes, min(usable_cores(), 8)), strict=True
+        ):
+            out[box.top : box.bottom, box.left : box.right] = pixels
         return out
+
+    def grid(self, step: int) -> list[Box]:
+        """Boxes that cover the view once, row by row."""
+        return [
+            Box(left, top, min(left + step, self.width), min(top + step, self.height))
+            for top in range(0, self.height, step)
+            for left in range(0, self.width, step)
+        ]
 
     def _resample(self, box: Box) -> Image.Image:
         downsample = self.slide.downsamples[self._level]

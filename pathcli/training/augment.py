@@ -66,8 +66,13 @@ def _place(
     crop = image.transform(
         (side, side), Image.Transform.AFFINE, affine, Image.Resampling.BICUBIC, fillcolor=GLASS
     )
-    inside = Image.new("1", image.size, 1).transform((side, side), Image.Transform.AFFINE, affine)
-    return crop, (points - origin) @ np.linalg.inv(to_image).T, ~np.asarray(inside)
+    steps = np.arange(side) + 0.5
+    x, y = (
+        across * steps + down * steps[:, None] + start
+        for across, down, start in np.reshape(affine, (2, 3))
+    )
+    beyond_edge = (x < 0) | (x >= image.width) | (y < 0) | (y >= image.height)
+    return crop, (points - origin) @ np.linalg.inv(to_image).T, beyond_edge
 
 
 def _restain(crop: Image.Image, rng: Random) -> Image.Image:

@@ -13,7 +13,14 @@ from pathcli.files import PathLike, write_csv, write_json
 from pathcli.runtime import Progress, no_progress
 from pathcli.slides.pixel_size import check_mpp
 from pathcli.training import metrics
-from pathcli.training.examples import Example, allowed_classes, class_names, load_examples
+from pathcli.training.examples import (
+    Example,
+    allowed_classes,
+    class_names,
+    load_examples,
+    read_for_image,
+    rename_classes,
+)
 from pathcli.training.layouts import UNSPLIT, find_layout, nuclei_files
 from pathcli.training.recipe import Source
 from pathcli.training.scoring import PROTOCOLS, count
@@ -60,9 +67,11 @@ def evaluate(
     examples = load_examples(source, layout, split)
 
     if predictions is None:
-        classes, found, origin = _run_model(examples, model, threshold, device, progress)
+        classes, found, origin = _run_model(
+            examples, source.rename, model, threshold, device, progress
+        )
     else:
-        classes, found = _read_predictions(examples, Path(predictions), source.rename)
+        classes, found = _read_predictions(examples, Path(predictions), source)
         origin = {"predictions": str(predictions)}
     pairs = list(zip(examples, found, strict=True))
     too_many = any(len(example.nuclei) * len(own) > MAX_PAPER_PAIRS for example, own in pairs)
@@ -99,6 +108,7 @@ def evaluate(
 
 def _run_model(
     examples: list[Example],
+    rename: Mapping[str, str],
     name: "PathLike | Model | None",
     threshold: float | None,
     device: str,
@@ -112,22 +122,24 @@ def _run_model(
     check_threshold(threshold)
     model = load_model(name, device)
     threshold = model.config.threshold if threshold is None else threshold
+    renamed = rename_classes(pd.DataFrame({"class": model.config.classes}), rename)["class"]
+    classes = [name for name in renamed.unique() if name] or ["nucleus"]
     for example in examples:
-        allowed_classes(example.nuclei, model.config.classes, example.labels)
+        allowed_classes(example.nuclei, classes, example.labels)
     found: list[pd.DataFrame] = []
     progress("scoring", 0, len(examples))
     for example in examples:
-        found.append(predict(example, model, threshold))
+        found.append(rename_classes(predict(example, model, threshold), rename))
         progress("scoring", len(found), len(examples))
     origin = {"model": model.name, "model_sha256": model.sha256, "threshold": threshold}
-    return model.config.classes, found, origin
+    return classes, found, origin
 
 
 def _read_predictions(
-    examples: list[Example], folder: Path, rename: Mapping[str, str]
+    examples: list[Example], folder: Path, source: Source
 ) -> tuple[list[str], list[pd.DataFrame]]:
     files = nuclei_files(folder, (example.image.stem for example in examples))
-    found = [example.read_other(files[example.image.stem], rename) for example in examples]
+    found = [read_for_image(files[e.image.stem], e.size, e.pixel_size, source) for e in examples]
     truths = [example.nuclei for example in examples]
     labelled, called = (
         {name.casefold() for name in class_names(tables)} for tables in (truths, found)

@@ -27,10 +27,6 @@ class Example:
     labels: Path
     nuclei: pd.DataFrame
 
-    def read_other(self, path: Path, rename: Mapping[str, str]) -> pd.DataFrame:
-        """Another file of nuclei for this image."""
-        return _checked(read_nuclei(path), path, self.size, self.pixel_size, rename)
-
 
 def load_examples(source: Source, layout: Layout, split: str) -> list[Example]:
     listed = _listed_mpp(Path(source.path) / "labels.csv")
@@ -39,9 +35,12 @@ def load_examples(source: Source, layout: Layout, split: str) -> list[Example]:
         with open_slide(image) as slide:
             mpp = source.mpp or listed.get(image.name) or layout.mpp
             scale, size = pixel_size(slide, mpp, in_batch=True), slide.size
-        nuclei = _checked(
-            read_nuclei(labels, source.type_names), labels, size, scale, source.rename
-        )
+        nuclei = read_for_image(labels, size, scale, source)
+        if nuclei.attrs.get("region_px2", np.inf) < 0.8 * size[0] * size[1]:
+            raise InputError(
+                f"{labels} labels only a region of {image.name}, and the rest would count as "
+                "background; crop the image to it, or delete the region if the rest is empty"
+            )
         examples.append(Example(image, size, scale, labels, nuclei))
     return examples
 
@@ -58,13 +57,10 @@ def _listed_mpp(path: Path) -> dict[str, float]:
         raise InputError(f"{path}: {error}") from error
 
 
-def _checked(
-    nuclei: pd.DataFrame,
-    path: Path,
-    size: tuple[int, int],
-    scale: PixelSize,
-    rename: Mapping[str, str],
+def read_for_image(
+    path: Path, size: tuple[int, int], scale: PixelSize, source: Source
 ) -> pd.DataFrame:
+    nuclei = read_nuclei(path, source.type_names)
     points, slack = points_of(nuclei), EDGE_TOLERANCE_UM / scale.mpp
     outside = points[((points < -slack) | (points > np.add(size, slack))).any(axis=1)]
     if len(outside):
@@ -72,12 +68,16 @@ def _checked(
             f"{path}: {len(outside)} points lie outside the {size[0]} × {size[1]} image, such as "
             f"({outside[0, 0]:g}, {outside[0, 1]:g}); give x and y in its full-resolution pixels"
         )
+    return rename_classes(nuclei, source.rename)
+
+
+def rename_classes(nuclei: pd.DataFrame, rename: Mapping[str, str]) -> pd.DataFrame:
     new_names = {old.casefold(): new for old, new in rename.items()}
     renamed = {
         label: "|".join(new_names.get(name.casefold(), name) for name in _options(label))
         for label in nuclei["class"].unique()
     }
-    return nuclei.assign(**{"class": nuclei["class"].map(renamed)})
+    return nuclei.assign(**{"class": nuclei["class"].astype(object).map(renamed)})
 
 
 def _options(label: str) -> list[str]:

@@ -13,7 +13,8 @@ from pathcli.errors import ModelError, UsageError
 from pathcli.files import replacing
 from pathcli.nets.pgt.loss import Truth, pgt_losses
 from pathcli.nets.pgt.model import PGT
-from pathcli.runtime import Progress, usable_cores
+from pathcli.runtime import Progress
+from pathcli.threads import usable_cores
 from pathcli.training.crops import Batch, Crops
 
 CHECKPOINT_SECONDS = 30
@@ -34,6 +35,8 @@ class Trainer:
         self.class_weights = crops.class_weights().to(self.device)
         self.optimiser = torch.optim.AdamW(self._parameter_groups(), betas=(0.9, 0.99), fused=True)
         self.on_gpu = self.device.type == "cuda"
+        if self.on_gpu:
+            torch.cuda.set_device(self.device)  # or pinning memory would open the first GPU too
         old_gpu = self.on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False)
         self.half = torch.float16 if old_gpu else torch.bfloat16
         self.scaler = torch.GradScaler(self.device.type, enabled=old_gpu)
@@ -58,7 +61,10 @@ class Trainer:
         save_at = time.monotonic() + CHECKPOINT_SECONDS
         progress("training", len(self.history), total)
         for batch in loader:
-            row = self._step(batch)
+            try:
+                row = self._step(batch)
+            except torch.OutOfMemoryError as error:
+                raise ModelError(f"{self.device} ran out of memory; lower batch_size") from error
             step, validations = row["step"], self.recipe.validations
             validating = step * validations // total > (step - 1) * validations // total
             self.history.append(row | validate() if validating else row)
@@ -129,10 +135,13 @@ class Trainer:
     def _resume(self) -> None:
         try:
             state = torch.load(self.checkpoint, self.device, weights_only=True)
-        except Exception as error:  # a damaged archive fails in many ways
-            raise ModelError(f"{self.checkpoint} is damaged; delete it to start again") from error
+            saved = {name: state[name] for name in self.identity}
+        except Exception as error:  # a strange archive fails in many ways
+            raise UsageError(
+                f"{self.checkpoint} is damaged, or not pathcli's; choose another --out"
+            ) from error
         for name, value in self.identity.items():
-            if state[name] != value:
+            if saved[name] != value:
                 raise UsageError(
                     f"{self.checkpoint.parent} holds an unfinished run whose {name} differs; "
                     "repeat its command to resume it, or choose another --out"

@@ -12,13 +12,14 @@ import tomli_w
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from pathcli.errors import InputError, ModelError, UsageError, describe_invalid
+from pathcli.errors import InputError, ModelError, UsageError, describe_invalid, first_line
 from pathcli.files import PathLike, as_paths, write_bytes, write_csv
 from pathcli.model import CONFIG, Model, ModelConfig, load_model
 from pathcli.nets.pgt.config import SIZES, PGTConfig
 from pathcli.nets.pgt.model import PGT
 from pathcli.nuclei.table import COLOURS
 from pathcli.runtime import Progress, choose_device, no_progress
+from pathcli.threads import usable_cores
 from pathcli.training.card import model_card
 from pathcli.training.crops import Crops
 from pathcli.training.examples import Example, allowed_classes, class_names, load_examples
@@ -58,6 +59,7 @@ def train(
         raise UsageError(f"there is no architecture '{architecture}' to train; use pgt")
     folder, target = Path(out), choose_device(device)
     _check_free(folder)
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     sources = _sources(data, mpp, {"rename": rename or {}, "type_names": list(type_names)})
     changes = {"data": sources or None, "init": str(init) if init else None, "seed": seed}
     plan = make_recipe(Path(recipe) if recipe else None, changes, steps)
@@ -197,7 +199,7 @@ def _starting_network(
         try:
             net.backbone.load_timm(timm.create_model(recipe.backbone, pretrained=True).state_dict())
         except Exception as error:  # from timm, the hub or a backbone of another shape
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise ModelError(
                 f"cannot start from timm's {recipe.backbone} ({reason}); it is downloaded once and "
                 "must fit the network's size. `--init pgt-compact` needs no download"

@@ -72,7 +72,8 @@ class WindowAttention(nn.Module):
         if self.shift:
             mask = windows.mask.repeat_interleave(batch, dim=0)[:, None]
             whole, wrapped = qkv.split([len(qkv) - len(mask), len(mask)])
-            out = torch.cat([_attend(whole, bias), _attend(wrapped, bias + mask)])
+            out = _attend(wrapped, bias + mask)
+            out = torch.cat([_attend(whole, bias), out]) if len(whole) else out
         else:
             out = _attend(qkv, bias)
 

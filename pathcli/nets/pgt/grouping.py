@@ -43,8 +43,10 @@ class GroupingBlock(nn.Module):
             x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for x in (asking, cross_keys, cross_values)
         )
-        padding = (-1e4 * ~valid[:, None, None]).to(q.dtype)  # finite: an image may have no item
-        read = F.scaled_dot_product_attention(q, k, v, padding).transpose(1, 2).flatten(2)
+        # Written out, because Q changes at every step and fused GPU kernels are planned per shape.
+        logits = q @ k.mT / math.sqrt(k.shape[-1])
+        weights = logits.masked_fill(~valid[:, None, None], -1e4).softmax(dim=-1)
+        read = (weights @ v).transpose(1, 2).flatten(2)
         centres = centres + self.cross_out(read)
         centres = self.norm_centres(centres + self.ffn(self.norm_ffn(centres)))
 
