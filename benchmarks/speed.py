@@ -5,11 +5,9 @@ python benchmarks/speed.py [--images FOLDER_OF_40X_FIELDS]
 """
 
 import argparse
-import ctypes
 import json
 import multiprocessing
 import os
-import platform
 import statistics
 import subprocess
 import sys
@@ -17,6 +15,8 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+from pathcli.allocator import keep_freed_memory
 
 PATHCLI = [sys.executable, "-m", "pathcli"]
 SLIDE_MPP = 0.25
@@ -48,9 +48,7 @@ def time_instanseg(area_mm2):
     import torch
     from instanseg.utils.models.InstanSeg_UNet import InstanSeg_UNet
 
-    if platform.libc_ver()[0] == "glibc":  # the allocator setting that pathcli gives itself
-        for setting in (-1, -3):
-            ctypes.CDLL(None).mallopt(setting, 1 << 29)
+    keep_freed_memory()  # as the pathcli command does for itself
     net = InstanSeg_UNet(3, [[2, 2, 1]]).eval().to(memory_format=torch.channels_last)
     tile = torch.rand(1, 3, 512, 512).to(memory_format=torch.channels_last)
     with torch.inference_mode():

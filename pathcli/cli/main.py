@@ -1,8 +1,6 @@
 """The `pathcli` command."""
 
-import ctypes
 import io
-import platform
 import signal
 import sys
 import warnings
@@ -11,6 +9,7 @@ from typing import Annotated
 import typer
 
 from pathcli import __version__
+from pathcli.allocator import keep_freed_memory
 from pathcli.cli.detect import detect
 from pathcli.cli.display import say
 from pathcli.cli.eval import evaluate
@@ -47,15 +46,7 @@ def _root(
         ),
     ] = False,
 ) -> None:
-    _keep_freed_memory()
-
-
-def _keep_freed_memory() -> None:
-    """By default glibc hands each large tensor back, and pays for it again in page faults."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for setting in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(setting, 1 << 29)
+    keep_freed_memory()
 
 
 def main() -> None:

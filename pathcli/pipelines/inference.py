@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
+from pathcli.allocator import release_free_memory
 from pathcli.errors import ModelError
 from pathcli.model import Model
 from pathcli.nuclei.seams import Seams
@@ -22,6 +23,7 @@ from pathcli.slides.view import View
 from pathcli.threads import map_ahead, usable_cores
 
 SAME_NUCLEUS_UM = 2.5  # two tiles' points this close are one nucleus
+TILES_PER_RELEASE = 64
 GPU_BATCH = 4
 MOST_READERS = 16
 MOST_WORKERS = 6  # each holds 200 MB of activations
@@ -52,6 +54,8 @@ def find_nuclei(
             keep &= tissue.contains(points)
             yield make_table(points[keep], found.scores[keep], found.probabilities[keep], classes)
             progress(task, done, len(tiles))
+            if done % TILES_PER_RELEASE == 0:
+                release_free_memory()
 
 
 def _run_tiles(
