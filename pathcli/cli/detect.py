@@ -17,7 +17,8 @@ def detect(
     out: Annotated[
         Path | None,
         Option(
-            help="A .geojson, .geojson.gz, .csv or .parquet file, or a folder.", show_default="."
+            help="A .geojson, .geojson.gz, .csv or .parquet file, or a folder.",
+            show_default="the current folder",
         ),
     ] = None,
     format: Annotated[
