@@ -12,12 +12,12 @@ import torch
 from pathcli import load_model
 from pathcli.nuclei.table import points_of
 from pathcli.slides.slide import open_slide
+from pathcli.slides.tiles import tile_around
 from pathcli.slides.view import Box, View
 from pathcli.training.examples import allowed_classes, load_examples
 from pathcli.training.layouts import find_layout
+from pathcli.training.metrics import class_indices
 from pathcli.training.recipe import Source
-
-MARGIN_PX = 16
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data")
@@ -32,9 +32,9 @@ rows = []
 for example in load_examples(source, find_layout(Path(options.data)), "val"):
     with open_slide(example.image) as slide:
         view = View(slide, example.pixel_size, model.config.mpp)
-        side = -(-(max(view.width, view.height) + 2 * MARGIN_PX) // step) * step
-        pixels = view.read(Box(-MARGIN_PX, -MARGIN_PX, side - MARGIN_PX, side - MARGIN_PX))
-    points = torch.tensor(points_of(example.nuclei) / view.scale + MARGIN_PX).float()
+        box = tile_around(Box(0, 0, view.width, view.height), view, step).box
+        pixels = view.read(box)
+    points = torch.tensor(points_of(example.nuclei) / view.scale - box[:2]).float()
     with torch.inference_mode():
         out = model.net(torch.tensor(pixels)[None], [points])
     rows.append(
@@ -48,7 +48,7 @@ for example in load_examples(source, find_layout(Path(options.data)), "val"):
 
 allowed, called, tumour, called_tumour = map(np.concatenate, zip(*rows, strict=True))
 for index, name in enumerate(classes):
-    if (certain := allowed[:, index] & (allowed.sum(axis=1) == 1)).any():
+    if (certain := class_indices(allowed) == index).any():
         print(f"recall, {name}: {np.mean(called[certain] == index):.3f}")
 if model.config.predicts_tumour and np.isfinite(tumour).any():
     recalls = [np.mean(called_tumour[tumour == value] == value) for value in (0, 1)]

@@ -26,6 +26,13 @@ def usable_cores() -> int:
     return min(cores, math.ceil(quota / period))
 
 
+def network_threads() -> int:
+    """Torch's own count, which obeys OMP_NUM_THREADS but not a CPU quota."""
+    import torch
+
+    return min(torch.get_num_threads(), usable_cores())
+
+
 def map_ahead(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[Result, None, None]:

@@ -29,13 +29,15 @@ def read_geojson(path: Path) -> pd.DataFrame:
     parsed = parsed.loc[[shape.geom_type in NUCLEUS_SHAPES for shape in parsed["shape"]]]
     shapes = parsed["shape"].to_numpy()
     areas = shapely.area(shapes)
-    centres = [s if s.geom_type == "MultiPoint" else s.centroid for s in shapes]
+    is_many = shapely.get_type_id(shapes) == shapely.GeometryType.MULTIPOINT
+    centres = np.where(is_many, shapes, shapely.centroid(shapes))
     points, owner = shapely.get_coordinates(centres, return_index=True)
 
-    tree = shapely.STRtree(shapely.points(points))
-    held = np.bincount(tree.query(shapes, "covers")[0], minlength=len(shapes))
-    is_annotation = parsed["is_annotation"].to_numpy(bool)
-    is_region = (areas > LARGEST_NUCLEUS_PX2) | (is_annotation & (areas > 0) & (held > 3))
+    is_region = areas > LARGEST_NUCLEUS_PX2
+    drawn = np.flatnonzero(parsed["is_annotation"].to_numpy(bool) & (areas > 0))
+    if len(drawn):
+        holders = shapely.STRtree(shapely.points(points)).query(shapes[drawn], "covers")[0]
+        is_region[drawn] |= np.bincount(holders, minlength=len(drawn)) > 3
     kept = ~is_region[owner]
     if features and not kept.any():
         raise ValueError("it holds regions or lines but no nuclei; export the points or cells too")

@@ -98,10 +98,11 @@ def _other_slide(record: Path, slide: Path) -> str | None:
     """The slide of an earlier run, unless it is this one, perhaps moved or saved again."""
     try:
         earlier = json.loads(record.read_bytes())
-        same = earlier["input_path"] == str(slide.resolve()) or earlier[
-            "input_fingerprint"
-        ] == _fingerprint(slide)
-        return None if same else earlier["input_path"]
+        if earlier["input_path"] == str(slide.resolve()):
+            return None
+        return (
+            None if earlier["input_fingerprint"] == _fingerprint(slide) else earlier["input_path"]
+        )
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -20,7 +20,7 @@ from pathcli.runtime import Progress, no_progress
 from pathcli.slides.tiles import Tile, in_batches, plan_tiles
 from pathcli.slides.tissue import Tissue
 from pathcli.slides.view import View
-from pathcli.threads import map_ahead, usable_cores
+from pathcli.threads import map_ahead, network_threads, usable_cores
 
 SAME_NUCLEUS_UM = 2.5  # two tiles' points this close are one nucleus
 TILES_PER_RELEASE = 64
@@ -62,8 +62,7 @@ def _run_tiles(
     view: View, tiles: list[Tile], model: Model, threshold: float
 ) -> Generator[tuple[Tile, Found], None, None]:
     """Readers feed batches to the workers that run the network; results keep the tiles' order."""
-    on_gpu, torch_threads = model.device.type == "cuda", torch.get_num_threads()
-    cores = min(torch_threads, usable_cores())
+    on_gpu, cores = model.device.type == "cuda", network_threads()
     # A tile for each core beats all cores on one tile, most of all on a busy machine.
     workers = 1 if on_gpu else max(1, min(len(tiles), cores // math.ceil(cores / MOST_WORKERS)))
     readers = min(usable_cores(), MOST_READERS) if on_gpu else 1 + cores // 8
@@ -78,7 +77,7 @@ def _run_tiles(
             ) from error
 
     with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch_threads)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
         pixels = stack.enter_context(closing(map_ahead(view.read, (t.box for t in tiles), readers)))
         batches = (
             np.stack([next(pixels) for _ in batch])

@@ -21,17 +21,25 @@ class Tile(NamedTuple):
 
 def plan_tiles(view: View, tissue: Tissue, size_step_px: int) -> list[Tile]:
     """The tiles that hold tissue, row by row. Their sides are multiples of `size_step_px`."""
-    margin = round(MARGIN_UM / view.mpp)
-    step = math.ceil(TILE_PX / size_step_px) * size_step_px - 2 * margin
-    tiles = []
-    for core in view.grid(step):
-        if tissue.touches(np.reshape(core, (2, 2)) * view.scale):
-            width, height = (
-                math.ceil((side + 2 * margin) / size_step_px) * size_step_px for side in core.size
-            )
-            x, y = core.left - margin, core.top - margin
-            tiles.append(Tile(Box(x, y, x + width, y + height), core))
-    return tiles
+    step = math.ceil(TILE_PX / size_step_px) * size_step_px - 2 * _margin_px(view)
+    return [
+        tile_around(core, view, size_step_px)
+        for core in view.grid(step)
+        if tissue.touches(np.reshape(core, (2, 2)) * view.scale)
+    ]
+
+
+def tile_around(core: Box, view: View, size_step_px: int) -> Tile:
+    margin = _margin_px(view)
+    width, height = (
+        math.ceil((side + 2 * margin) / size_step_px) * size_step_px for side in core.size
+    )
+    x, y = core.left - margin, core.top - margin
+    return Tile(Box(x, y, x + width, y + height), core)
+
+
+def _margin_px(view: View) -> int:
+    return round(MARGIN_UM / view.mpp)
 
 
 def in_batches(tiles: Iterable[Tile], most: int) -> Iterator[list[Tile]]:

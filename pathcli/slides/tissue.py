@@ -39,7 +39,9 @@ def find_tissue(view: View) -> Tissue:
     if overview.width * overview.height * MASK_MPP**2 > MAX_SLIDE_MM2 * 1e6:
         raise InputError(f"{path} is past the limit of {MAX_SLIDE_MM2:,} mm²; check its pixel size")
     thumbnail = overview.whole()
-    stained = _stained(thumbnail) | _stained(_white_balanced(thumbnail))
+    stained = _stained(thumbnail)
+    if (balanced := _white_balanced(thumbnail)) is not None:
+        stained |= _stained(balanced)
     if not stained.any() and _is_greyscale(thumbnail):
         raise InputError(f"{path} is a greyscale picture; pathcli needs H&E in colour")
     if _is_dark_field(thumbnail):
@@ -63,13 +65,13 @@ def _stained(pixels: NDArray[np.uint8]) -> Mask:
     return ~ink & ((purple > 25) | ((purple > 3) & darker))
 
 
-def _white_balanced(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def _white_balanced(pixels: NDArray[np.uint8]) -> NDArray[np.uint8] | None:
     """Yellowed mountant or a camera's cast hides pale stain, until the glass is made white."""
     green = pixels[..., 1]
     flat = ndimage.maximum_filter(green, 5) - ndimage.minimum_filter(green, 5) <= 4
     glass = pixels[flat & (green > 150) & (pixels.min(axis=2) < 255)]  # 255 was never scanned
     if len(glass) < 25:
-        return pixels
+        return None
     gain = (255 / np.median(glass, axis=0).clip(128)).astype(np.float32)
     return (pixels * gain).clip(0, 255).astype(np.uint8)
 

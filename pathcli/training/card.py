@@ -22,7 +22,7 @@ def model_card(
         for name, examples in training.items()
     )
     figures = "\n".join(
-        f"| {name} | {score['f_d']} | {score['mean_f_c']} |".replace("| None |", "| - |")
+        f"| {name} | {_cell(score['f_d'])} | {_cell(score['mean_f_c'])} |"
         for name, score in scores.items()
     )
     return f"""\
@@ -57,3 +57,7 @@ same images, so report a test split instead: `pathcli eval DATA --model THIS_FOL
 
 Nothing is known of its accuracy on other organs, stains or scanners.
 """
+
+
+def _cell(score: float | None) -> str:
+    return "-" if score is None else str(score)

@@ -80,11 +80,12 @@ def evaluate(
         for protocol in (["gated"] if too_many else PROTOCOLS)
     }
 
+    pooled = {protocol: by_image.sum(axis=0) for protocol, by_image in counts.items()}
     scores = {"data": str(data), "split": split, "images": len(examples), **origin, "paper": None}
     rows = []
     for protocol, by_image in counts.items():
-        scored = metrics.labelled_classes(by_image.sum(axis=0))
-        scores[protocol] = metrics.summarise(by_image.sum(axis=0), classes, scored) | {
+        scored = metrics.labelled_classes(pooled[protocol])
+        scores[protocol] = metrics.summarise(pooled[protocol], classes, scored) | {
             "ci95": metrics.intervals(by_image, classes, scored)
         }
         rows += [
@@ -101,7 +102,6 @@ def evaluate(
 
         write_json(Path(out) / "scores.json", scores)
         write_csv(Path(out) / "per-image.csv", result.per_image)
-        pooled = {protocol: by_image.sum(axis=0) for protocol, by_image in counts.items()}
         plot_confusion(pooled, classes, Path(out) / "confusion.png")
     return result
 

@@ -19,7 +19,7 @@ from pathcli.nets.pgt.config import SIZES, PGTConfig
 from pathcli.nets.pgt.model import PGT
 from pathcli.nuclei.table import COLOURS
 from pathcli.runtime import Progress, choose_device, no_progress
-from pathcli.threads import usable_cores
+from pathcli.threads import network_threads
 from pathcli.training.card import model_card
 from pathcli.training.crops import Crops
 from pathcli.training.examples import Example, allowed_classes, class_names, load_examples
@@ -59,7 +59,7 @@ def train(
         raise UsageError(f"there is no architecture '{architecture}' to train; use pgt")
     folder, target = Path(out), choose_device(device)
     _check_free(folder)
-    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    torch.set_num_threads(network_threads())
     sources = _sources(data, mpp, {"rename": rename or {}, "type_names": list(type_names)})
     changes = {"data": sources or None, "init": str(init) if init else None, "seed": seed}
     plan = make_recipe(Path(recipe) if recipe else None, changes, steps)
