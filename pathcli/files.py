@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 FORMULA_START = r"[=+\-@\t\r]"
+_FORMULA = re.compile(rf"(?![-+][\d.,]+([eE][-+]?\d+)?\Z){FORMULA_START}")  # -1.5 is a number
 
 
 def as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
@@ -44,10 +45,19 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_csv(path: Path, table: "pd.DataFrame") -> None:
-    text = table.astype(object).map(spreadsheet_text).to_csv(index=False, lineterminator="\n")
+    text = for_spreadsheet(table).to_csv(index=False, lineterminator="\n")
     write_bytes(path, text.encode(errors="surrogateescape"))
+
+
+def for_spreadsheet(table: "pd.DataFrame") -> "pd.DataFrame":
+    import pandas as pd
+
+    safe = table.copy(deep=False)
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        safe[name] = pd.Series(map(spreadsheet_text, table[name].tolist()), table.index, object)
+    return safe.rename(columns=spreadsheet_text)
 
 
 def spreadsheet_text(value: Any) -> Any:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
-    return f"'{value}" if isinstance(value, str) and re.match(FORMULA_START, value) else value
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

@@ -2,66 +2,92 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import ValidationError
 
-from pathcli.errors import ModelError, describe_invalid, first_line
+from pathcli.configs import (
+    FORMAT_VERSION,
+    IViTModelConfig,
+    MicroNetModelConfig,
+    ModelConfig,
+    Part,
+    PGTModelConfig,
+)
+from pathcli.errors import ModelError, UsageError, describe_invalid, first_line
 from pathcli.files import PathLike, write_bytes, write_json
-from pathcli.nets.pgt.config import PGTConfig
+from pathcli.nets.ivit import IViT
+from pathcli.nets.micronet import MicroNet
 from pathcli.nets.pgt.model import PGT
 from pathcli.runtime import choose_device
 
-FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("models")
-DEFAULT_MODEL = "pgt-compact"
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
-
-Byte = Annotated[int, Field(ge=0, le=255)]
-
-
-class ModelConfig(BaseModel, frozen=True, allow_inf_nan=False):
-    """The contents of config.json."""
-
-    format_version: Literal[1] = 1
-    architecture: Literal["pgt"] = "pgt"
-    network: PGTConfig
-    classes: list[str] = Field(min_length=1)
-    colors: list[tuple[Byte, Byte, Byte]]
-    mpp: float = Field(ge=0.05, le=2)
-    threshold: float = Field(ge=0, le=1)
-    predicts_tumour: bool
-
-    @model_validator(mode="after")
-    def _check_classes(self) -> "ModelConfig":
-        if not len(self.classes) == len(set(self.classes)) == len(self.colors):
-            raise ValueError("each class needs a name of its own and one colour")
-        return self
+DEFAULT_MODEL, DEFAULT_OUTLINER, DEFAULT_SUBTYPER = "pgt-compact", "micronet-narrow", "ivit-prcc"
+CONFIG, WEIGHTS, RECIPE, CARD = "config.json", "model.safetensors", "recipe.toml", "README.md"
 
 
 @dataclass(frozen=True)
 class Model:
     config: ModelConfig
-    net: PGT
+    net: torch.nn.Module
     name: str = ""
     sha256: str = ""  # of config.json followed by the weights
+    folder: Path = Path()
 
     @property
     def device(self) -> torch.device:
-        return self.net.prompts.device
+        return next(self.net.parameters()).device
 
     @property
     def palette(self) -> dict[str, tuple[int, int, int]]:
         return dict(zip(self.config.classes, self.config.colors, strict=True))
 
+    @property
+    def part(self) -> Part:
+        return Part(name=Path(self.name).name, sha256=self.sha256)
+
     def save(self, folder: Path) -> None:
-        weights = {name: tensor.half().cpu() for name, tensor in self.net.state_dict().items()}
+        # Batch-norm statistics can pass the range of half precision.
+        learnt = dict(self.net.named_parameters())
+        weights = {
+            name: (tensor.half() if name in learnt else tensor).cpu().contiguous()
+            for name, tensor in self.net.state_dict().items()
+        }
         write_bytes(folder / WEIGHTS, safetensors.torch.save(weights))
         write_json(folder / CONFIG, self.config.model_dump())
+
+
+@dataclass(frozen=True)
+class PGTModel(Model):
+    config: PGTModelConfig
+    net: PGT
+
+
+@dataclass(frozen=True)
+class MicroNetModel(Model):
+    config: MicroNetModelConfig
+    net: MicroNet
+
+
+NucleusModel = PGTModel | MicroNetModel
+
+
+class Stage(NamedTuple):
+    """What finds nuclei, and what outlines them if that is another model's job."""
+
+    detector: NucleusModel
+    outliner: MicroNetModel | None = None
+
+
+@dataclass(frozen=True)
+class IViTModel(Model):
+    config: IViTModelConfig
+    net: IViT
+    stage: Stage = field(kw_only=True)
 
 
 def load_model(model: PathLike | Model | None = None, device: str = "auto") -> Model:
@@ -70,15 +96,14 @@ def load_model(model: PathLike | Model | None = None, device: str = "auto") -> M
         return model
     target = choose_device(device)
     name = DEFAULT_MODEL if model is None else str(model)
-    folder = SHIPPED / name if model is None else _locate(name)
+    folder = _locate(name)
     try:
         config_bytes, weights = (folder / CONFIG).read_bytes(), (folder / WEIGHTS).read_bytes()
         fields = json.loads(config_bytes)
         if fields["format_version"] > FORMAT_VERSION:
             raise ModelError(f"model {name} comes from a later release; upgrade pathcli")
-        config = ModelConfig.model_validate(fields)
-        net = PGT(config.network, len(config.classes))
-        net.load_state_dict(safetensors.torch.load(weights))
+        blank = _build(fields, folder, device)
+        blank.net.load_state_dict(safetensors.torch.load(weights))
     except ValidationError as error:
         raise ModelError(f"{folder / CONFIG} is not valid: {describe_invalid(error)}") from error
     except RuntimeError as error:
@@ -88,8 +113,67 @@ def load_model(model: PathLike | Model | None = None, device: str = "auto") -> M
             f"model {name} needs a whole {CONFIG} and {WEIGHTS}, as `pathcli train` writes them "
             f"({error})"
         ) from error
-    return Model(
-        config, net.to(target).eval(), name, hashlib.sha256(config_bytes + weights).hexdigest()
+    blank.net.to(target).eval()
+    sha256 = hashlib.sha256(config_bytes + weights).hexdigest()
+    return replace(blank, name=name, sha256=sha256, folder=folder)
+
+
+def load_nucleus_model(model: PathLike | Model | None, device: str) -> NucleusModel:
+    loaded = load_model(model, device)
+    if not isinstance(loaded, NucleusModel):
+        raise UsageError(
+            f"model {loaded.name} calls regions, not nuclei; use it with `pathcli subtype`"
+        )
+    return loaded
+
+
+def load_stage(model: PathLike | Model | None, device: str, outlines: PathLike | bool) -> Stage:
+    """`outlines` may name the Micro-Net that draws them."""
+    detector = load_nucleus_model(model, device)
+    if outlines is False or (outlines is True and isinstance(detector, MicroNetModel)):
+        return Stage(detector)
+    name = DEFAULT_OUTLINER if outlines is True else outlines
+    outliner = load_model(name, str(detector.device))
+    if not isinstance(outliner, MicroNetModel):
+        raise UsageError(f"model {name} draws no outlines; that takes a Micro-Net")
+    return Stage(detector, outliner)
+
+
+def _build(fields: dict[str, object], folder: Path, device: str) -> Model:
+    match ModelConfig.model_validate(fields).architecture:
+        case "pgt":
+            pgt = PGTModelConfig.model_validate(fields)
+            return PGTModel(pgt, PGT(pgt.network, len(pgt.classes)))
+        case "micronet":
+            micro = MicroNetModelConfig.model_validate(fields)
+            return MicroNetModel(micro, MicroNet(micro.network, len(micro.classes)))
+        case "ivit":
+            ivit = IViTModelConfig.model_validate(fields)
+            net = ivit.blank_network()
+            return IViTModel(ivit, net, stage=_recorded_stage(ivit, folder, device))
+
+
+def _recorded_stage(config: IViTModelConfig, folder: Path, device: str) -> Stage:
+    def locate(role: str, part: Part) -> PathLike:
+        return folder / role if (folder / role).is_dir() else SHIPPED / Path(part.name).name
+
+    parts = {"detector": config.detector, "outliner": config.outliner}
+    places = {role: locate(role, part) for role, part in parts.items() if part}
+    lost = ModelError(
+        f"{folder} lacks the nucleus models that it was trained with; "
+        f"copy the folder whole, with {' and '.join(places)} inside it"
+    )
+    try:
+        stage = load_stage(places["detector"], device, places.get("outliner", False))
+    except (ModelError, UsageError) as error:
+        raise lost from error
+    if [model and model.sha256 for model in stage] != [p and p.sha256 for p in parts.values()]:
+        raise lost
+    return Stage(
+        replace(stage.detector, name=config.detector.name),
+        replace(stage.outliner, name=config.outliner.name)
+        if stage.outliner and config.outliner
+        else None,
     )
 
 
@@ -99,7 +183,7 @@ def _locate(name: str) -> Path:
 
         repo, _, revision = name.removeprefix("hf://").partition("@")
         try:
-            wanted = [CONFIG, WEIGHTS]
+            wanted = [f"*{file}" for file in (CONFIG, WEIGHTS, RECIPE)]
             return Path(snapshot_download(repo, revision=revision or None, allow_patterns=wanted))
         except Exception as error:  # the hub's errors share no base class
             reason = first_line(error)

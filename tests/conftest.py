@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from drawing import draw_tissue
+from drawing import TINY_IVIT, draw_tissue, write_regions
 
 import pathcli
 from pathcli.cli.main import main
@@ -15,6 +15,23 @@ from pathcli.slides.sample import write_pyramid
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def crowding(tmp_path_factory, _own_cache):
+    """An i-ViT that tells crowded regions from sparse ones, its data, and the run's result."""
+    root = tmp_path_factory.mktemp("crowding")
+    (root / "tiny.toml").write_text(TINY_IVIT)
+    data = write_regions(root / "data", {"train": 3, "test": 2})
+    result = pathcli.train("ivit", data, out=root / "model", recipe=root / "tiny.toml", steps=40)
+    return SimpleNamespace(model=root / "model", data=data, result=result)
 
 
 @pytest.fixture(scope="session")

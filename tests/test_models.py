@@ -20,6 +20,21 @@ def test_the_shipped_model_is_small_and_complete(folder, model):
     assert model.config.predicts_tumour
 
 
+def test_all_shipped_weights_fit_the_budget_and_load():
+    assert sum(path.stat().st_size for path in SHIPPED.rglob("*.safetensors")) < 30e6
+    for config in SHIPPED.glob("*/config.json"):
+        assert pathcli.load_model(config.parent.name).name == config.parent.name
+        assert config.with_name("README.md").exists() and config.with_name("recipe.toml").exists()
+
+
+def test_a_config_with_only_the_first_fields_of_format_1_loads(folder):
+    config = json.loads((folder / "config.json").read_text())
+    first = "format_version architecture network classes colors mpp threshold predicts_tumour"
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in first.split()}))
+    loaded = pathcli.load_model(folder).config
+    assert (loaded.class_offsets, loaded.tumour_offset) == ({}, 0)
+
+
 def test_a_name_a_folder_and_a_hub_id_load_alike(folder, model, monkeypatch):
     asked = []
 

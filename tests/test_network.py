@@ -26,6 +26,7 @@ def truth(count, allowed=(True, False, False), tumour=1.0):
         torch.rand(count, 2) * 96,
         torch.tensor(allowed).repeat(count, 1),
         torch.full((count,), tumour),
+        torch.ones(count),
     )
 
 

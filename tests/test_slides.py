@@ -12,7 +12,7 @@ from pathcli import InputError, UsageError, threads
 from pathcli.slides.pixel_size import PixelSize, pixel_size
 from pathcli.slides.sample import sample_field, write_pyramid
 from pathcli.slides.slide import open_slide
-from pathcli.slides.tiles import plan_tiles
+from pathcli.slides.tiles import Grid
 from pathcli.slides.tissue import find_tissue
 from pathcli.slides.view import Box, View
 
@@ -146,7 +146,7 @@ def test_greyscale_and_fluorescence_are_refused():
 def test_cores_cover_the_tissue_once(size):
     view = view_of(Image.new("RGB", size, (220, 150, 200)))
     covered = np.zeros(size[::-1], int)
-    for tile in plan_tiles(view, find_tissue(view), 96):
+    for tile in Grid(view, 96, 16).touching(find_tissue(view)):
         covered[tile.core.top : tile.core.bottom, tile.core.left : tile.core.right] += 1
         assert not np.remainder(tile.box.size, 96).any()
         assert (np.subtract(tile.core, tile.box) * (1, 1, -1, -1) >= 16).all()

@@ -10,7 +10,7 @@ from scipy.io import savemat
 from pathcli import InputError
 from pathcli.nuclei import write
 from pathcli.nuclei.read import read_nuclei
-from pathcli.nuclei.table import empty_table, make_table
+from pathcli.nuclei.table import make_table
 
 PALETTE = {"=1+1": (1, 2, 3), 'a,"b" 5% é': (4, 5, 6), "NA": (7, 8, 9)}
 CLEAN = [[1.5, 2.25, "a"], [30.0, 4.0, ""]]
@@ -35,7 +35,7 @@ def read_text(text, name="labels.csv"):
 @pytest.mark.parametrize("sizes", [(), (3, 0, 20, 5, 0)])
 def test_what_is_written_reads_back(format, sizes, monkeypatch):
     monkeypatch.setattr(write, "CHUNK_ROWS", 10)
-    tables = [empty_table(list(PALETTE)), *(random_table(rows, rows) for rows in sizes)]
+    tables = [random_table(0, 0), *(random_table(rows, rows) for rows in sizes)]
     path = Path(f"cells.{format}")
     write.write_nuclei(path, tables, PALETTE, {})
     columns = ["x", "y", "class"]

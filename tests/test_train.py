@@ -10,9 +10,13 @@ from drawing import draw_tissue, write_set
 from PIL import Image
 
 import pathcli
+from pathcli.nets.ivit import IViTConfig
+from pathcli.nets.micronet import MicroNetConfig
+from pathcli.nets.pgt.config import PGTConfig
 from pathcli.training import loop
 from pathcli.training.augment import random_crop
-from pathcli.training.recipe import make_recipe
+from pathcli.training.company import graft, oddness
+from pathcli.training.recipe import IViTRecipe, MicroNetRecipe, PGTRecipe, make_recipe
 
 TINY = """
 backbone = ""
@@ -145,19 +149,41 @@ def test_a_wrong_recipe_stops_before_training(data, recipe, cause):
     assert not Path("m").exists()
 
 
-def test_the_committed_recipes_are_valid():
-    recipes = sorted((Path(__file__).parents[1] / "recipes").glob("*.toml"))
-    assert [make_recipe(path, {"data": [{"path": "x"}]}, None).size for path in recipes] == [
-        "compact",
-        "paper",
+@pytest.mark.parametrize("path", (Path(__file__).parents[1] / "recipes").glob("*.toml"))
+def test_the_committed_recipes_are_valid(path):
+    kind = {"pgt": PGTRecipe, "micronet": MicroNetRecipe, "ivit": IViTRecipe}[
+        path.stem.split("-")[0]
     ]
+    sizes = {PGTRecipe: PGTConfig, MicroNetRecipe: MicroNetConfig, IViTRecipe: IViTConfig}[kind]
+    assert isinstance(
+        make_recipe(kind, path, {"data": [{"path": "x"}]}, None).changed(sizes()), sizes
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_graft_is_a_copy_of_its_nucleus_in_a_gap(seed):
+    pixels, nuclei = draw_tissue(240, 240, spacing=44)
+    points, allowed = nuclei[["x", "y"]].to_numpy(), pd.get_dummies(nuclei["class"]).to_numpy()
+    rng = np.random.default_rng(seed)
+    image, places, rows = graft(Image.fromarray(pixels), points, allowed, 6, 0.5, rng)
+    (x, y), (own_x, own_y) = places.astype(int).T, points[rows].astype(int).T
+    assert len(rows) > 1 and (pixels[y, x, 1] > 130).all()
+    assert (np.asarray(image)[y, x] == pixels[own_y, own_x]).all()
+
+
+def test_only_a_nucleus_unlike_its_neighbours_is_odd():
+    points = np.mgrid[:5, :5].reshape(2, -1).T * 8.0
+    allowed = np.tile([True, False], (25, 1))
+    allowed[12], allowed[0] = (False, True), (True, True)
+    odd = oddness(points, allowed)
+    assert (odd[12], odd[0], odd[24]) == (1, 0, 0) and odd[13] == pytest.approx(1 / 6)
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_labels_follow_their_nuclei_through_augmentation(seed):
     pixels, nuclei = draw_tissue(150, 130)
     rng = np.random.default_rng(seed)
-    crop, points, visible = random_crop(
+    crop, points, visible, *_ = random_crop(
         Image.fromarray(pixels), nuclei[["x", "y"]].to_numpy(), 96, rng
     )
     columns, rows = points[visible].astype(int).T

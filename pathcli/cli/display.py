@@ -4,7 +4,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -38,6 +38,45 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         table.add_row(*map(printable, row))
     # Wide enough that no name is ever cut.
     Console(width=10_000, markup=False, emoji=False, highlight=False).print(table)
+
+
+def announcer(json: bool, quiet: bool) -> Callable[[dict[str, Any]], None]:
+    """What is said as each input of a batch ends."""
+
+    def announce(report: dict[str, Any]) -> None:
+        if "error" in report:
+            say(f"error: {report['error']}")
+        if report.get("mpp_source") == "estimate":
+            say(
+                f"{report['input']}: no pixel size is recorded; estimated {report['mpp']:g} µm/px "
+                "from the picture (--mpp sets it)"
+            )
+        if report.get("tissue_mm2") == 0 and not quiet:
+            say(f"{report['input']}: found no H&E tissue")
+        if json:
+            print_json(report)
+
+    return announce
+
+
+def conclude(
+    reports: list[dict[str, Any]], json: bool, show: Callable[[list[dict[str, Any]]], None]
+) -> None:
+    """Shows the inputs that succeeded, and fails if any did not."""
+    done = [report for report in reports if report["status"] == "ok"]
+    if done and not json:
+        show(done)
+    if len(done) < len(reports):
+        sys.exit(1)
+
+
+def print_counts(reports: list[dict[str, Any]]) -> None:
+    def row(report: dict[str, Any]) -> list[str]:
+        counts = (f"{count:,}" for count in (report["nuclei"], *report["counts"].values()))
+        return [report["input"], *counts, f"{report['tissue_mm2']:.3f}", report["output"]]
+
+    header = ["input", "nuclei", *reports[0]["counts"], "tissue mm²", "output"]
+    print_table(header, map(row, reports))
 
 
 def figure(score: float | None) -> str:

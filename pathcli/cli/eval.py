@@ -1,5 +1,6 @@
 """pathcli eval"""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ from typer import Argument, Option
 import pathcli
 from pathcli.cli import options
 from pathcli.cli.display import figure, print_json, print_table, say, showing_progress
+from pathcli.score_names import SCORE_NAMES
 
 
 def evaluate(
@@ -21,8 +23,18 @@ def evaluate(
     out: Annotated[
         Path | None, Option(help="A folder for scores.json, per-image.csv and confusion.png.")
     ] = None,
-    model: options.Model = None,
-    mpp: options.Mpp = None,
+    model: Annotated[
+        str | None,
+        Option(help=options.MODEL_HELP, show_default="pgt-compact, or ivit-prcc for regions"),
+    ] = None,
+    outlines: Annotated[
+        bool, Option("--outlines", help="Also score what detect --outlines draws.")
+    ] = False,
+    outliner: options.Outliner = None,
+    folds: Annotated[
+        int | None, Option(help="For i-ViT: cross-validate its recipe, keeping patients apart.")
+    ] = None,
+    mpp: Annotated[float | None, Option(help="µm per pixel of the images.")] = None,
     threshold: options.Threshold = None,
     rename: options.Rename = None,
     type_names: options.TypeNames = None,
@@ -38,6 +50,8 @@ def evaluate(
             predictions=predictions,
             out=out,
             model=model,
+            outlines=outliner or outlines,
+            folds=folds,
             mpp=mpp,
             threshold=threshold,
             rename=options.renames(rename),
@@ -45,34 +59,54 @@ def evaluate(
             device=device,
             progress=progress,
         ).scores
-    if scores["paper"] is None:
+    for note in scores.get("notes", ()):
+        say(f"note: {note}")
+    if scores.get("paper", True) is None:
         say("an image has too many nuclei for the paper protocol; only the gated one is scored")
     if json:
         print_json(scores)
-        return
+    elif "by_region" in scores:
+        _print_regions(scores)
+    else:
+        _print_nuclei(scores)
+
+
+def _print_nuclei(scores: dict[str, Any]) -> None:
     columns = {
-        f"{name} (95% interval)": _column(scores[name])
-        for name in ("paper", "gated")
-        if scores[name]
+        f"{name} (95% interval)": scores[name] for name in ("paper", "gated") if scores[name]
     }
-    labels = [
-        "F_d",
-        "mean F_c",
-        *(f"F_c {name}" for name in scores["gated"]["f_c"]),
-        "TP",
-        "FP",
-        "FN",
-    ]
-    title = f"{scores['split']}, {scores['images']} images"
-    print_table([title, *columns], zip(labels, *columns.values(), strict=True))
-
-
-def _column(scores: dict[str, Any]) -> list[str]:
-    values, intervals = (
-        [s["f_d"], s["mean_f_c"], *s["f_c"].values()] for s in (scores, scores["ci95"])
+    counts = (
+        [key.upper(), *(f"{s[key]:,}" for s in columns.values())] for key in ("tp", "fp", "fn")
     )
-    cells = [
-        figure(value) + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
-        for value, interval in zip(values, intervals, strict=True)
-    ]
-    return cells + [f"{scores[name]:,}" for name in ("tp", "fp", "fn")]
+    rows = [*_rows(columns, {"f_d": "F_d", "mean_f_c": "mean F_c", "f_c": "F_c"}), *counts]
+    print_table([f"{scores['split']}, {scores['images']} images", *columns], rows)
+    if "outlines" in scores:
+        columns = {"(95% interval)": scores["outlines"]}
+        print_table(["outlines", *columns], _rows(columns, SCORE_NAMES))
+
+
+def _print_regions(scores: dict[str, Any]) -> None:
+    models = {"i-ViT": scores, "baseline": scores["baseline"]}
+    names = SCORE_NAMES | {"precision": "precision,", "recall": "recall,", "f1": "F1,"}
+    for level in ("region", "patient"):
+        columns = {f"{name} (95% interval)": s[f"by_{level}"] for name, s in models.items() if s}
+        right = ["right", *(f"{own['right']} of {own['n']}" for own in columns.values())]
+        print_table([f"{scores['split']}, by {level}", *columns], [right, *_rows(columns, names)])
+        print()
+    print("subtype's calls:", ", ".join(f"{n} {name}" for name, n in scores["calls"].items()))
+
+
+def _rows(columns: dict[str, dict[str, Any]], names: dict[str, str]) -> Iterator[list[str]]:
+    """A row for each named score that the columns hold, or for each class of it."""
+    first = next(iter(columns.values()))
+    for key in filter(first.__contains__, names):
+        pairs = [(own[key], own["ci95"][key]) for own in columns.values()]
+        if isinstance(first[key], dict):
+            for name in first[key]:
+                yield [f"{names[key]} {name}", *(_cell(x[name], ci[name]) for x, ci in pairs)]
+        else:
+            yield [names[key], *(_cell(*pair) for pair in pairs)]
+
+
+def _cell(score: float | None, interval: list[float] | None) -> str:
+    return figure(score) + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")

@@ -10,10 +10,12 @@ import typer
 
 from pathcli import __version__
 from pathcli.allocator import keep_freed_memory
+from pathcli.cli.classify import classify
 from pathcli.cli.detect import detect
 from pathcli.cli.display import say
 from pathcli.cli.eval import evaluate
 from pathcli.cli.sample import sample
+from pathcli.cli.subtype import subtype
 from pathcli.cli.train import train
 from pathcli.errors import PathcliError, UsageError
 
@@ -26,6 +28,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(detect)
+app.command()(classify)
+app.command()(subtype)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(sample)

@@ -1,18 +1,42 @@
 """Options that several commands take."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from pathcli.errors import UsageError
 
-Model = Annotated[
+MODEL_HELP = "A shipped name, a model folder or hf://owner/repo."
+
+Inputs = Annotated[list[Path], Argument(help="Slides, images, or folders of them.", readable=False)]
+Out = Annotated[
+    Path | None,
+    Option(
+        help="A .geojson, .geojson.gz, .csv or .parquet file, or a folder.",
+        show_default="the current folder",
+    ),
+]
+Format = Annotated[
     str | None,
-    Option(help="A shipped name, a model folder or hf://owner/repo.", show_default="pgt-compact"),
+    Option(help="For a folder: geojson, geojson.gz, csv or parquet.", show_default="geojson"),
+]
+Preview = Annotated[bool, Option("--preview", help="Also draw STEM.preview.png.")]
+Model = Annotated[str | None, Option(help=MODEL_HELP, show_default="pgt-compact")]
+Outliner = Annotated[
+    str | None,
+    Option(
+        metavar="MODEL",
+        help="The Micro-Net for --outlines, which it implies.",
+        show_default="micronet-narrow",
+    ),
 ]
 Mpp = Annotated[
     float | None,
-    Option(help="µm per pixel: about 0.25 at 40x, 0.5 at 20x.", show_default="the file's own"),
+    Option(
+        help="µm per pixel: about 0.25 at 40x, 0.5 at 20x.",
+        show_default="the file's own, else estimated",
+    ),
 ]
 Threshold = Annotated[
     float | None, Option(help="The lowest score kept, 0 to 1.", show_default="the model's own")

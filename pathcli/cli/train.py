@@ -8,17 +8,26 @@ from typer import Argument, Option
 import pathcli
 from pathcli.cli import options
 from pathcli.cli.display import figure, print_json, print_table, say, showing_progress
+from pathcli.score_names import SCORE_NAMES
 
 
 def train(
-    architecture: Annotated[str, Argument(help="What to train: pgt.")],
+    architecture: Annotated[str, Argument(help="What to train: pgt, micronet or ivit.")],
     out: Annotated[Path, Option(help="The model folder to write.")],
     data: Annotated[
         list[Path] | None, Argument(help="Folders of labelled images; they replace a recipe's.")
     ] = None,
     recipe: Annotated[Path | None, Option(help="A TOML file of settings.")] = None,
     init: Annotated[
-        str | None, Option(metavar="MODEL", help="Prompt-tune this model, such as pgt-compact.")
+        str | None, Option(metavar="MODEL", help="Start from this model, such as pgt-compact.")
+    ] = None,
+    nuclei_model: Annotated[
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="For ivit: what finds the nuclei, such as a grader.",
+            show_default="pgt-compact",
+        ),
     ] = None,
     mpp: Annotated[
         list[float] | None, Option(help="µm per pixel of the images: once, or once per folder.")
@@ -39,6 +48,7 @@ def train(
             out=out,
             recipe=recipe,
             init=init,
+            nuclei_model=nuclei_model,
             mpp=mpp or (),
             rename=options.renames(rename),
             type_names=options.names(type_names),
@@ -46,16 +56,16 @@ def train(
             seed=seed,
             device=device,
             progress=progress,
+            on_note=lambda note: say(f"note: {note}"),
         )
     if json:
         print_json(result)
     else:
+        scores = result["validation"]
+        keys = [key for key in SCORE_NAMES if key in next(iter(scores.values()))]
         print_table(
-            ["validation (gated)", "F_d", "mean F_c"],
-            (
-                [name, figure(s["f_d"]), figure(s["mean_f_c"])]
-                for name, s in result["validation"].items()
-            ),
+            ["held out", *(SCORE_NAMES[key] for key in keys)],
+            ([name, *(figure(own[key]) for key in keys)] for name, own in scores.items()),
         )
     if not quiet:
         say(f"wrote the model to {out}; use it with --model {out}")

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+
+from pathcli.nuclei.outlines import centroids
 
 BRCA_SUFFIX = "_gt_class_coords.txt"
 
@@ -21,6 +24,7 @@ CONSEP_TYPES = (
     "stromal",
 )
 CONSEP_MERGED_TYPES = ("other", "inflammatory", "epithelial", "spindle")
+RCC_GRADES = ("grade 1", "grade 2", "grade 3", "endothelial")
 LIZARD_TYPES = ("neutrophil", "epithelial", "lymphocyte", "plasma", "eosinophil", "connective")
 
 
@@ -33,8 +37,8 @@ def read_brca(path: Path) -> pd.DataFrame:
     return pd.DataFrame({"x": x + 0.5, "y": y + 0.5, "class": _named(types, BRCA_TYPES)})
 
 
-def read_mat(path: Path, type_names: Sequence[str]) -> pd.DataFrame:
-    """The centroids of `inst_map`, typed by Lizard's `class` or HoVer-Net's `type_map`."""
+def load_mat(path: Path) -> dict[str, Any]:
+    """A file's arrays, with the masks under HoVer-Net's names and the usual `type_names`."""
     from scipy.io import loadmat
     from scipy.io.matlab import MatReadError
 
@@ -42,16 +46,20 @@ def read_mat(path: Path, type_names: Sequence[str]) -> pd.DataFrame:
         mat = loadmat(path)
     except (MatReadError, NotImplementedError, IndexError) as error:
         raise ValueError("this is not a MATLAB file of version 7 or earlier") from error
+    # The RCC grading archive, and the nuclei that come with the pRCC archive.
+    for instances, types in (("instance_map", "class_map"), ("Instance", "Type")):
+        if instances in mat and "inst_map" not in mat:
+            return {"inst_map": mat[instances], "type_map": mat[types], "type_names": RCC_GRADES}
+    # Only the official CoNSeP archive, with its seven types, has `inst_type`.
+    return mat | {"type_names": CONSEP_TYPES if "inst_type" in mat else CONSEP_MERGED_TYPES}
+
+
+def read_mat(path: Path, type_names: Sequence[str]) -> pd.DataFrame:
+    """The centroids of a mask's nuclei, typed by Lizard's `class` or by the pixels' vote."""
+    mat = load_mat(path)
     rows, columns = np.nonzero(mat["inst_map"])
-    ids, owner, areas = np.unique(
-        mat["inst_map"][rows, columns], return_inverse=True, return_counts=True
-    )
-    table = pd.DataFrame(
-        {
-            "x": np.bincount(owner, columns) / areas + 0.5,
-            "y": np.bincount(owner, rows) / areas + 0.5,
-        }
-    )
+    ids, owner = np.unique(mat["inst_map"][rows, columns], return_inverse=True)
+    table = pd.DataFrame(centroids(mat["inst_map"])[0], columns=["x", "y"]).assign(id=ids)
     if "class" in mat:
         types = pd.Series(mat["class"].ravel(), mat["id"].ravel()).reindex(ids, fill_value=0)
         table["class"] = _named(types.to_numpy(), type_names or LIZARD_TYPES)
@@ -59,9 +67,7 @@ def read_mat(path: Path, type_names: Sequence[str]) -> pd.DataFrame:
         pixel_types = mat["type_map"][rows, columns].astype(int)
         votes = np.zeros((len(ids), pixel_types.max() + 1), int)
         np.add.at(votes, (owner, pixel_types), pixel_types > 0)
-        # Only the official CoNSeP archive, with its seven types, has `inst_type`.
-        usual = CONSEP_TYPES if "inst_type" in mat else CONSEP_MERGED_TYPES
-        table["class"] = _named(votes.argmax(axis=1), type_names or usual)
+        table["class"] = _named(votes.argmax(axis=1), type_names or mat["type_names"])
     elif "inst_type" in mat:  # HoVer-Net's output, whose numbers depend on the model that wrote it
         types = pd.Series(mat["inst_type"].ravel(), mat.get("inst_uid", ids).ravel())
         table["class"] = _named(types.reindex(ids, fill_value=0).to_numpy(), type_names)

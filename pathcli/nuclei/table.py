@@ -1,6 +1,6 @@
-"""The table of nuclei: `x, y, class, score`, then `p_CLASS` for each class."""
+"""The table of nuclei: `x, y, class, score`, then `p_CLASS` for each class, and more."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -8,6 +8,12 @@ from numpy.typing import NDArray
 
 Colour = tuple[int, int, int]
 Points = NDArray[np.float64]
+
+TUMOUR = "tumour_probability"
+OUTLINE = "outline"  # a shapely polygon
+STAIN_COLUMNS = ["haematoxylin_od", "eosin_od"]
+SIZE_COLUMNS = ["area_um2", "perimeter_um", "major_axis_um", "minor_axis_um"]
+OUTLINE_COLUMNS = [*SIZE_COLUMNS, *STAIN_COLUMNS, OUTLINE]
 
 # Chosen to stand out on pink and purple, and to differ for colour-blind readers.
 COLOURS: list[Colour] = [
@@ -27,6 +33,7 @@ def make_table(
     scores: NDArray[np.floating],
     probabilities: NDArray[np.floating],
     classes: Sequence[str],
+    more: Mapping[str, NDArray[np.generic]] | None = None,
 ) -> pd.DataFrame:
     """Rounded here, once, so that every file format holds the same numbers."""
     rounded = probabilities.astype(float).round(4)
@@ -37,12 +44,9 @@ def make_table(
             "class": pd.Categorical.from_codes(probabilities.argmax(axis=1), classes),
             "score": scores.astype(float).round(4),
             **{f"p_{name}": rounded[:, index] for index, name in enumerate(classes)},
+            **(more or {}),
         }
     )
-
-
-def empty_table(classes: Sequence[str]) -> pd.DataFrame:
-    return make_table(np.empty((0, 2)), np.empty(0), np.empty((0, len(classes))), classes)
 
 
 def points_of(table: pd.DataFrame) -> Points:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from pathcli.errors import InputError, UsageError
 from pathcli.files import write_json
-from pathcli.nuclei.write import FORMATS, format_of, is_result
+from pathcli.nuclei.write import FORMATS, NUCLEI, Kind, format_of, is_result
 from pathcli.slides.slide import identity, list_slides
 
 SUMMARY = "summary.csv"
+CLASSIFIED = ".classified"
 END_BYTES = 1 << 16
 
 
@@ -36,10 +37,14 @@ class Destination:
     folder: Path
     format: str
     file: Path | None = None
+    kind: Kind = NUCLEI
+
     _written: dict[str, Path] = field(default_factory=dict)  # by stem; file systems may ignore case
 
     @classmethod
-    def choose(cls, out: Path | None, format: str | None, inputs: list[Path]) -> "Destination":
+    def choose(
+        cls, out: Path | None, format: str | None, inputs: list[Path], kind: Kind = NUCLEI
+    ) -> "Destination":
         if not inputs:
             raise UsageError("name at least one slide, image or folder")
         if format is not None and format not in FORMATS:
@@ -49,7 +54,7 @@ class Destination:
         if blocking := next(filter(Path.is_file, folders), None):
             raise UsageError(f"--out needs {blocking} to be a folder, but it is a file")
         if out.is_dir() or not out.suffix:
-            return cls(out, format or FORMATS[0])
+            return cls(out, format or FORMATS[0], None, kind)
         named = format_of(out)
         if named is None:
             raise UsageError(
@@ -58,17 +63,25 @@ class Destination:
             )
         if format not in (None, named):
             raise UsageError(f"--format {format} contradicts --out {out}; drop one of them")
-        if len(inputs) > 1:
+        if len(inputs) > 1 and kind == NUCLEI:
             raise UsageError(
                 f"--out {out} is one file, but there are {len(inputs)} inputs; give a folder"
             )
-        if out.resolve() == inputs[0].resolve():
-            raise UsageError(f"--out {out} is the input; choose another name")
-        return cls(out.parent, named, out)
+        destination = cls(out.parent, named, out, kind)
+        destination.spare(inputs[0])
+        return destination
 
-    def outputs_for(self, slide: Path) -> Outputs:
+    def spare(self, given: Path) -> None:
+        """Names an input that no result may replace."""
+        if self.file and _same_file(self.file, given):
+            raise UsageError(f"--out {self.file} is an input; choose another name")
+
+    def outputs_for(self, slide: Path, cells: Path | None = None) -> Outputs:
         """A name that the user typed may replace any file; one derived from a slide's may not."""
         stem = self.file.name[: -len(self.format) - 1] if self.file else slide.stem
+        if cells and not self.file:
+            while self._is_taken(stem, cells):
+                stem += CLASSIFIED
         paths = (self.folder / f"{stem}.{end}" for end in (self.format, "run.json", "preview.png"))
         outputs = Outputs(*paths)
         if self.file:
@@ -81,17 +94,31 @@ class Destination:
             raise InputError(
                 f"the result of {slide} would be named {SUMMARY}; give it its own --out"
             )
-        if outputs.result.exists() and not is_result(outputs.result):
+        if outputs.result.exists() and not is_result(outputs.result, self.kind):
             raise InputError(
-                f"{outputs.result} exists and is not a pathcli result; "
+                f"{outputs.result} exists and is not a pathcli result of this kind; "
                 "move it, or choose another --out"
             )
         return outputs
+
+    def _is_taken(self, stem: str, cells: Path) -> bool:
+        """Typed cells replace only an earlier typing of the same cells."""
+        result, record = (self.folder / f"{stem}.{end}" for end in (self.format, "run.json"))
+        if _same_file(result, cells):
+            return True
+        try:
+            return not _same_file(Path(json.loads(record.read_bytes())["cells"]), cells)
+        except (OSError, ValueError, KeyError, TypeError):
+            return result.exists() or record.exists()
 
     def record(self, slide: Path, outputs: Outputs, report: dict[str, Any]) -> None:
         origin = {"input_path": str(slide.resolve()), "input_fingerprint": _fingerprint(slide)}
         write_json(outputs.record, report | origin)
         self._written[slide.stem.casefold()] = slide
+
+
+def _same_file(first: Path, second: Path) -> bool:
+    return first.exists() and second.exists() and first.samefile(second)
 
 
 def _other_slide(record: Path, slide: Path) -> str | None:

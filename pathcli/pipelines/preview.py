@@ -5,29 +5,33 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import shapely
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.colors import LinearSegmentedColormap, to_hex
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
-from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 from numpy.typing import NDArray
 from scipy.ndimage import gaussian_filter
 
-from pathcli.figures import figure_at
-from pathcli.nuclei.table import Colour, Points, points_of
+from pathcli.figures import draw_scale_bar, figure_at
+from pathcli.nuclei.outlines import LONGEST_UM
+from pathcli.nuclei.table import OUTLINE, Points, points_of
+from pathcli.pipelines.detection import Run
+from pathcli.pipelines.inference import examine_nuclei
+from pathcli.runtime import no_progress
 from pathcli.slides.tissue import MASK_MPP, Tissue
 from pathcli.slides.view import Box, View
 
 OVERVIEW_PX = 1000
 CLOSE_UPS = 4
 CLOSE_UP_UM = 130
-OUTLINE = "#00707a"
+OUTLINE_COLOUR = "#00707a"
 
 
-def draw_preview(
-    path: Path, view: View, tissue: Tissue, nuclei: pd.DataFrame, palette: Mapping[str, Colour]
-) -> None:
+def draw_preview(path: Path, run: Run, nuclei: pd.DataFrame) -> None:
+    view, tissue, palette = run.view, run.tissue, run.model.palette
     colours = {name: to_hex((r / 255, g / 255, b / 255)) for name, (r, g, b) in palette.items()}
     points = {name: points_of(nuclei[nuclei["class"] == name]) for name in palette}
     densities = {name: _density(own, view) for name, own in points.items()}
@@ -47,7 +51,8 @@ def draw_preview(
             for axes in panels:
                 axes.set_axis_off()
             for number, (axes, box) in enumerate(zip(panels, boxes, strict=False), start=1):
-                _draw_close_up(axes, number, box, view, points, colours)
+                _draw_close_up(axes, number, box, view, {} if run.outliner else points, colours)
+                _draw_outlines(axes, box, run, nuclei, colours)
         marks = [
             Line2D([], [], ls="", marker="o", ms=10, mfc=c, mec="black") for c in colours.values()
         ]
@@ -56,7 +61,7 @@ def draw_preview(
             for name, own in points.items()
         ]
         figure.legend(
-            [*marks, Line2D([], [], color=OUTLINE)],
+            [*marks, Line2D([], [], color=OUTLINE_COLOUR)],
             [*labels, "analysed area"],
             loc="outside lower center",
             ncols=min(len(labels) + 1, 5),
@@ -109,7 +114,7 @@ def _show(axes: Axes, view: View, tissue: Tissue) -> None:
             (np.arange(cells) - 0.5) * side / (cells - 2)
             for cells, side in zip(padded.shape[::-1], (view.width, view.height), strict=True)
         )
-        axes.contour(x, y, padded, [0.5], colors=OUTLINE, linewidths=0.8)
+        axes.contour(x, y, padded, [0.5], colors=OUTLINE_COLOUR, linewidths=0.8)
     axes.set(xlim=(0, view.width), ylim=(view.height, 0), xticks=[], yticks=[])
 
 
@@ -124,7 +129,7 @@ def _draw_overview(axes: Axes, view: View, tissue: Tissue, boxes: list[Box]) -> 
         axes.text(
             box.right, box.top, str(number), color="white", bbox=label, va="bottom", clip_on=True
         )
-    _draw_scale_bar(axes, Box(0, 0, view.width, view.height), view.mpp)
+    draw_scale_bar(axes, view.mpp)
 
 
 def _draw_densities(
@@ -173,13 +178,17 @@ def _draw_close_up(
         ylim=(box.bottom, box.top),
         title=f"{number}: x {x:.0f}, y {y:.0f}",
     )
-    _draw_scale_bar(axes, box, view.mpp)
+    draw_scale_bar(axes, view.mpp)
 
 
-def _draw_scale_bar(axes: Axes, box: Box, mpp: float) -> None:
-    lengths_um = [digit * 10**power for power in range(5) for digit in (1, 2, 5)]
-    length = max((um for um in lengths_um if um <= box.size[0] * mpp / 4), default=1)
-    label = f"{length} µm" if length < 1000 else f"{length // 1000} mm"
-    axes.add_artist(
-        AnchoredSizeBar(axes.transData, length / mpp, label, "lower left", pad=0.3, sep=3)
-    )
+def _draw_outlines(
+    axes: Axes, box: Box, run: Run, nuclei: pd.DataFrame, colours: Mapping[str, str]
+) -> None:
+    """Traced again, since a whole slide's outlines are too many to keep for four close-ups."""
+    view, reach = run.view, 2 * LONGEST_UM / run.view.mpp
+    placed = points_of(nuclei) / view.scale
+    near = nuclei[((placed + reach >= box[:2]) & (placed - reach < box[2:])).all(axis=1)]
+    if run.outliner:
+        traced = pd.concat(examine_nuclei(view, points_of(near), run.outliner, no_progress, ""))
+        rings = [shapely.get_coordinates(s) / view.scale for s in traced[OUTLINE].sort_index()]
+        axes.add_collection(LineCollection(rings, colors=[colours[c] for c in near["class"]]))

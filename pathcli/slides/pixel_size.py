@@ -1,6 +1,7 @@
-"""Deciding a slide's pixel size. A wrong one gives plausible, wrong nuclei, so none is guessed."""
+"""Deciding a slide's pixel size. A wrong one gives plausible, wrong nuclei."""
 
 import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from pathcli.errors import InputError, UsageError
@@ -14,7 +15,8 @@ AGREEMENT = 0.1  # scanners' "40x" spans 0.23 to 0.27 µm/px
 class PixelSize(NamedTuple):
     x: float
     y: float
-    source: Literal["flag", "file"]
+    source: Literal["flag", "file", "estimate"]
+    doubt: tuple[float, ...] = ()  # an estimate may be off by as much as these factors
 
     @property
     def mpp(self) -> float:
@@ -29,8 +31,14 @@ def check_mpp(mpp: float | None) -> None:
         )
 
 
-def pixel_size(slide: Slide, mpp: float | None, *, in_batch: bool = False) -> PixelSize:
-    """`mpp` wins, except that in a batch it may not contradict the file."""
+def pixel_size(
+    slide: Slide,
+    mpp: float | None,
+    *,
+    in_batch: bool = False,
+    estimate: Callable[[Slide], PixelSize] | None = None,
+) -> PixelSize:
+    """`mpp` wins, except that in a batch it may not contradict the file. `estimate` comes last."""
     check_mpp(mpp)
     stated = slide.stated_mpp
     believable = stated is not None and all(0 < value < PRINT_MPP for value in stated)
@@ -39,9 +47,11 @@ def pixel_size(slide: Slide, mpp: float | None, *, in_batch: bool = False) -> Pi
         if in_batch and own and not math.isclose(own.mpp, mpp, rel_tol=AGREEMENT):
             raise InputError(
                 f"{slide.path} records {own.mpp:.4g} µm/px, not --mpp {mpp:g}; "
-                "drop the flag, which overrules a file only when detect is given that file alone"
+                "drop the flag, which overrules a file only when it is the one input"
             )
         return PixelSize(mpp, mpp, "flag")
+    if own is None and estimate:
+        return estimate(slide)
     if own is None:
         but = ", only a screen or print resolution" if stated else ""
         raise InputError(

@@ -39,23 +39,23 @@ def find_tissue(view: View) -> Tissue:
     if overview.width * overview.height * MASK_MPP**2 > MAX_SLIDE_MM2 * 1e6:
         raise InputError(f"{path} is past the limit of {MAX_SLIDE_MM2:,} mm²; check its pixel size")
     thumbnail = overview.whole()
-    stained = _stained(thumbnail)
+    found = stained(thumbnail)
     if (balanced := _white_balanced(thumbnail)) is not None:
-        stained |= _stained(balanced)
-    if not stained.any() and _is_greyscale(thumbnail):
+        found |= stained(balanced)
+    if not found.any() and _is_greyscale(thumbnail):
         raise InputError(f"{path} is a greyscale picture; pathcli needs H&E in colour")
     if _is_dark_field(thumbnail):
         raise InputError(
             f"{path} is too dark for H&E, as fluorescence is; pathcli needs bright-field RGB"
         )
 
-    mask = _close_gaps(stained)
+    mask = _close_gaps(found)
     pixel_um2 = overview.scale.prod() * view.pixel_size.x * view.pixel_size.y
     area_mm2 = float(mask.sum() * pixel_um2 / 1e6)
     return Tissue(thumbnail, ndimage.maximum_filter(mask, 3), overview.scale, area_mm2)
 
 
-def _stained(pixels: NDArray[np.uint8]) -> Mask:
+def stained(pixels: NDArray[np.uint8]) -> Mask:
     """Both stains absorb green most. Glass, dust, black fill and green or blue ink do not."""
     red, green, blue = np.moveaxis(pixels, 2, 0).astype(np.int16)
     purple = (red + blue) // 2 - green

@@ -41,6 +41,11 @@ class View:
     def at(self, mpp: float) -> "View":
         return View(self.slide, self.pixel_size, mpp)
 
+    def stretched(self, factor: float) -> "View":
+        """Had each of the slide's pixels been `factor` times as long."""
+        size = self.pixel_size
+        return View(self.slide, size._replace(x=size.x * factor, y=size.y * factor), self.mpp)
+
     def read(self, box: Box) -> NDArray[np.uint8]:
         """(H, W, 3) pixels; beyond the slide's edge they are glass."""
         out = Image.new("RGB", box.size, GLASS)

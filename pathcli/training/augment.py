@@ -2,19 +2,19 @@
 
 import io
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
+from pathcli.nuclei.outlines import STAINS
 from pathcli.nuclei.table import Points
 from pathcli.slides.slide import GLASS
 
 Random = np.random.Generator
 
 OVERHANG_PX = 16  # crops cross the image's edge, as tiles do
-# Optical densities of haematoxylin, eosin and a residual (Ruifrok and Johnston, 2001).
-STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 NOT_TISSUE = [
     (243, 243, 243),
     (230, 228, 232),
@@ -25,30 +25,41 @@ NOT_TISSUE = [
 ]
 
 
-def random_crop(
-    image: Image.Image, points: Points, side: int, rng: Random
-) -> tuple[NDArray[np.uint8], Points, NDArray[np.bool_]]:
-    """Gives the pixels, every point's place in them, and which points are visible."""
-    crop, points, beyond_edge = _place(image, points, side, rng)
+class Crop(NamedTuple):
+    pixels: NDArray[np.uint8]
+    points: Points  # every point's place in the crop
+    visible: NDArray[np.bool_]
+    to_image: NDArray[np.float64]  # (2, 3) from the crop's pixels to the image's
+    hidden: NDArray[np.bool_]  # pixels that were painted over
+
+
+def random_crop(image: Image.Image, points: Points, side: int, rng: Random) -> Crop:
+    crop, to_image, beyond_edge = _place(image, side, rng)
+    points = (points - to_image[:, 2]) @ np.linalg.inv(to_image[:, :2]).T
     if rng.random() < 0.85:
-        crop = _restain(crop, rng)
-    visible = (points.min(axis=1) >= 0) & (points.max(axis=1) < side)
-    if rng.random() < 0.05:
-        visible &= ~_cover(crop, points, rng)
+        crop = Image.fromarray(restain(np.asarray(crop), rng))
+    hidden = _cover(crop, rng) if rng.random() < 0.05 else np.zeros((side, side), bool)
+    columns, rows = points.clip(0, side - 1).astype(int).T
+    visible = (points.min(axis=1) >= 0) & (points.max(axis=1) < side) & ~hidden[rows, columns]
+    pixels = np.array(degrade(crop, rng))
+    pixels[beyond_edge] = GLASS
+    return Crop(pixels, points, visible, to_image, hidden)
+
+
+def degrade(crop: Image.Image, rng: Random) -> Image.Image:
+    """Now and then, poor focus or harsh compression."""
     if rng.random() < 0.15:
         crop = crop.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1.1)))
     if rng.random() < 0.15:
         jpeg = io.BytesIO()
         crop.save(jpeg, "JPEG", quality=int(rng.integers(40, 90)))
         crop = Image.open(jpeg)
-    pixels = np.array(crop)
-    pixels[beyond_edge] = GLASS
-    return pixels, points, visible
+    return crop
 
 
 def _place(
-    image: Image.Image, points: Points, side: int, rng: Random
-) -> tuple[Image.Image, Points, NDArray[np.bool_]]:
+    image: Image.Image, side: int, rng: Random
+) -> tuple[Image.Image, NDArray[np.float64], NDArray[np.bool_]]:
     """Flip and turn; half of the crops keep their pixels exact, the rest are resampled."""
     angle, scale = int(rng.integers(4)) * math.pi / 2, np.ones(2)
     if rng.random() < 0.5:
@@ -72,21 +83,25 @@ def _place(
         for across, down, start in np.reshape(affine, (2, 3))
     )
     beyond_edge = (x < 0) | (x >= image.width) | (y < 0) | (y >= image.height)
-    return crop, (points - origin) @ np.linalg.inv(to_image).T, beyond_edge
+    return crop, np.reshape(affine, (2, 3)), beyond_edge
 
 
-def _restain(crop: Image.Image, rng: Random) -> Image.Image:
+def restain(pixels: NDArray[np.uint8], rng: Random, strength: float = 1) -> NDArray[np.uint8]:
     """Change each stain's amount and hue, the contrast, and the lamp."""
-    amounts = np.exp(rng.uniform(-0.25, 0.25) + rng.uniform(-0.25, 0.25, (3, 1)))
-    mixing = np.linalg.inv(STAINS) @ (amounts * (STAINS + rng.normal(0, 0.04, (3, 3))))
-    density = -np.log((np.asarray(crop, np.float32) + 1) / 256) @ mixing.astype(np.float32)
-    density = density.clip(1e-4) ** np.float32(math.exp(rng.uniform(-0.15, 0.15)))
-    density += (rng.uniform(-0.05, 0.05) + rng.uniform(-0.02, 0.02, 3)).astype(np.float32)
-    return Image.fromarray((256 * np.exp(-density) - 0.5).clip(0, 255).astype(np.uint8))
+
+    def jitter(most: float, shape: tuple[int, ...] = ()) -> NDArray[np.float64]:
+        return strength * rng.uniform(-most, most, shape)
+
+    amounts = np.exp(jitter(0.25) + jitter(0.25, (3, 1)))
+    mixing = np.linalg.inv(STAINS) @ (amounts * (STAINS + rng.normal(0, 0.04 * strength, (3, 3))))
+    density = -np.log((pixels.astype(np.float32) + 1) / 256) @ mixing.astype(np.float32)
+    density = density.clip(1e-4) ** np.float32(math.exp(jitter(0.15)))
+    density += (jitter(0.05) + jitter(0.02, (3,))).astype(np.float32)
+    return (256 * np.exp(-density) - 0.5).clip(0, 255).astype(np.uint8)
 
 
-def _cover(crop: Image.Image, points: Points, rng: Random) -> NDArray[np.bool_]:
-    """Paint a stroke of glass, black fill or ink over the crop; gives the points that it hides."""
+def _cover(crop: Image.Image, rng: Random) -> NDArray[np.bool_]:
+    """Paint a stroke of glass, black fill or ink over the crop; gives the pixels that it hides."""
     side = crop.width
     mask = Image.new("L", crop.size)
     through, angle = rng.uniform(0, side, 2), rng.uniform(0, math.pi)
@@ -96,5 +111,4 @@ def _cover(crop: Image.Image, points: Points, rng: Random) -> NDArray[np.bool_]:
     grain = rng.normal(0, rng.uniform(0, 12), (side // 4, side // 4, 1))
     paint = rng.choice(NOT_TISSUE) + rng.normal(0, 6, 3) + grain
     crop.paste(Image.fromarray(paint.clip(0, 255).astype(np.uint8)).resize(crop.size), mask=mask)
-    columns, rows = points.clip(0, side - 1).astype(int).T
-    return np.asarray(mask)[rows, columns] > 0
+    return np.asarray(mask) > 0

@@ -1,7 +1,7 @@
-"""The batches of a training run. Batch k depends on the seed and k alone, so a run can resume."""
+"""Labelled images at a model's pixel size, from which a course draws its crops."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,15 +9,14 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from pathcli.errors import InputError
 from pathcli.nuclei.table import Points, points_of
 from pathcli.slides.slide import open_slide
 from pathcli.slides.view import View
-from pathcli.training.augment import random_crop
+from pathcli.training.augment import Crop, Random, random_crop
 from pathcli.training.examples import Example, allowed_classes
-from pathcli.training.recipe import Recipe
+from pathcli.training.recipe import Source
 
 MAX_IMAGE_PIXELS = 100_000_000  # at the model's scale; 25 mm² at 0.5 µm/px
 
@@ -31,23 +30,18 @@ class Scaled(NamedTuple):
     tumour: NDArray[np.float64]
 
 
-class Batch(NamedTuple):
-    """The labels of all images end to end, so that a batch crosses processes as few tensors."""
-
-    images: Tensor
-    points: Tensor
-    allowed: Tensor
-    tumour: Tensor
-    counts: list[int]
-
-
-class Crops(Dataset[Batch]):
-    def __init__(self, recipe: Recipe, sets: Sequence[Sequence[Example]]) -> None:
-        self.recipe = recipe
+class Crops:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        sets: Sequence[Sequence[Example]],
+        classes: Sequence[str],
+        mpp: float,
+    ) -> None:
         self.examples: list[Scaled] = []
         chances = []
-        for source, examples in zip(recipe.data, sets, strict=True):
-            scaled = [_rescale(example, recipe) for example in examples]
+        for source, examples in zip(sources, sets, strict=True):
+            scaled = [_rescale(example, classes, mpp) for example in examples]
             areas = np.array([one.image.width * one.image.height for one in scaled])
             # Crowded images teach more, but an empty one still has its say.
             worth = np.sqrt(areas * ([len(one.points) for one in scaled] + areas / 5000))
@@ -55,29 +49,18 @@ class Crops(Dataset[Batch]):
             chances.append((source.weight or 1) * worth / worth.sum())
         self.chances = np.concatenate(chances) / np.concatenate(chances).sum()
 
-    def __getitem__(self, step: int) -> Batch:
-        rng = np.random.default_rng([self.recipe.seed, step])
-        images, points, allowed, tumour = [], [], [], []
-        for index in rng.choice(len(self.examples), self.recipe.batch_size, p=self.chances):
+    def pick(self, count: int, rng: Random) -> list[int]:
+        return rng.choice(len(self.examples), count, p=self.chances).tolist()
+
+    def draw(self, count: int, side: int, rng: Random) -> Iterator[tuple[int, Crop]]:
+        """Random crops, each after the number of its example."""
+        for index in self.pick(count, rng):
             example = self.examples[index]
-            pixels, moved, visible = random_crop(
-                example.image, example.points, self.recipe.crop_px, rng
-            )
-            images.append(pixels)
-            points.append(moved[visible])
-            allowed.append(example.allowed[visible])
-            tumour.append(example.tumour[visible])
-        return Batch(
-            torch.from_numpy(np.stack(images)),
-            torch.from_numpy(np.concatenate(points)).float(),
-            torch.from_numpy(np.concatenate(allowed)),
-            torch.from_numpy(np.concatenate(tumour)).float(),
-            [len(own) for own in points],
-        )
+            yield index, random_crop(example.image, example.points, side, rng)
 
     def class_weights(self) -> Tensor:
         """Rare classes weigh more, by the square root of their rarity in the crops; mean 1."""
-        seen = np.zeros(len(self.recipe.classes))
+        seen = np.zeros(self.examples[0].allowed.shape[1])
         for chance, example in zip(self.chances, self.examples, strict=True):
             certain = example.allowed[example.allowed.sum(axis=1) == 1]
             seen += chance * certain.sum(axis=0) / (example.image.width * example.image.height)
@@ -92,17 +75,21 @@ class Crops(Dataset[Batch]):
         return digest.hexdigest()
 
 
-def _rescale(example: Example, recipe: Recipe) -> Scaled:
+def whole_image(view: View) -> NDArray[np.uint8]:
+    if view.width * view.height > MAX_IMAGE_PIXELS:
+        raise InputError(
+            f"{view.slide.path} is too large to train on (the limit is {MAX_IMAGE_PIXELS:,} "
+            "pixels at the model's scale); export the labelled regions as images of their own"
+        )
+    return view.whole()
+
+
+def _rescale(example: Example, classes: Sequence[str], mpp: float) -> Scaled:
     with open_slide(example.image) as slide:
-        view = View(slide, example.pixel_size, recipe.mpp)
-        if view.width * view.height > MAX_IMAGE_PIXELS:
-            raise InputError(
-                f"{example.image} is too large to train on (the limit is {MAX_IMAGE_PIXELS:,} "
-                "pixels at the model's scale); export regions in which every nucleus is labelled"
-            )
+        view = View(slide, example.pixel_size, mpp)
         return Scaled(
-            Image.fromarray(view.whole()),
+            Image.fromarray(whole_image(view)),
             points_of(example.nuclei) / view.scale,
-            allowed_classes(example.nuclei, recipe.classes, example.labels),
+            allowed_classes(example.nuclei, classes, example.labels),
             example.nuclei["tumour"].to_numpy(float),
         )

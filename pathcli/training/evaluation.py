@@ -5,30 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
 from pathcli.errors import InputError, UsageError
-from pathcli.files import PathLike, write_csv, write_json
+from pathcli.files import PathLike
 from pathcli.runtime import Progress, no_progress
 from pathcli.slides.pixel_size import check_mpp
-from pathcli.training import metrics
-from pathcli.training.examples import (
-    Example,
-    allowed_classes,
-    class_names,
-    load_examples,
-    read_for_image,
-    rename_classes,
-)
-from pathcli.training.layouts import UNSPLIT, find_layout, nuclei_files
+from pathcli.training.examples import Example, has_outlines, load_examples
+from pathcli.training.layouts import choose_split, find_layout
+from pathcli.training.nucleus_scores import read_predictions, run_model, score_nuclei
 from pathcli.training.recipe import Source
-from pathcli.training.scoring import PROTOCOLS, count
+from pathcli.training.regions.layouts import has_regions
 
 if TYPE_CHECKING:
     from pathcli.model import Model
-
-MAX_PAPER_PAIRS = 10**8  # the paper protocol holds every pair of an image, and its cost is cubic
 
 
 @dataclass(frozen=True)
@@ -44,6 +34,8 @@ def evaluate(
     predictions: PathLike | None = None,
     out: PathLike | None = None,
     model: "PathLike | Model | None" = None,
+    outlines: PathLike | bool = False,
+    folds: int | None = None,
     mpp: float | None = None,
     threshold: float | None = None,
     rename: Mapping[str, str] | None = None,
@@ -51,102 +43,56 @@ def evaluate(
     device: str = "auto",
     progress: Progress = no_progress,
 ) -> Evaluation:
-    """Score under both protocols. The arguments are those of `pathcli eval`."""
+    """Score nuclei or the calls of regions. The arguments are those of `pathcli eval`."""
     check_mpp(mpp)
-    if predictions is not None and (model is not None or threshold is not None):
-        raise UsageError("--predictions are scored as they are; drop --model and --threshold")
-    if out is not None and Path(out).is_file():
+    folder = None if out is None else Path(out)
+    if folder and folder.is_file():
         raise UsageError(f"--out {out} is a file; give a folder")
-    layout = find_layout(Path(data))
-    split = split or next(
-        name for name in ("test", "val", UNSPLIT, "train") if name in layout.images
-    )
-    if not layout.images.get(split):
-        raise UsageError(f"{data} has no split '{split}'; it has {', '.join(layout.images)}")
+    if folds is not None and folds < 2:
+        raise UsageError("--folds is at least 2")
     source = Source(path=str(data), mpp=mpp, rename=dict(rename or {}), type_names=list(type_names))
-    examples = load_examples(source, layout, split)
+    if predictions is not None:
+        if model is not None or threshold is not None or outlines or folds:
+            raise UsageError(
+                "--predictions are scored as they are; "
+                "drop --model, --threshold, --outlines and --folds"
+            )
+        examples, origin = _load_split(source, split)
+        classes, found = read_predictions(examples, Path(predictions), source)
+        origin["predictions"] = str(predictions)
+        return Evaluation(*score_nuclei(examples, classes, found, origin, folder))
 
-    if predictions is None:
-        classes, found, origin = _run_model(
-            examples, source.rename, model, threshold, device, progress
-        )
-    else:
-        classes, found = _read_predictions(examples, Path(predictions), source)
-        origin = {"predictions": str(predictions)}
-    pairs = list(zip(examples, found, strict=True))
-    too_many = any(len(example.nuclei) * len(own) > MAX_PAPER_PAIRS for example, own in pairs)
-    counts = {
-        protocol: np.stack([count(example, own, classes, protocol) for example, own in pairs])
-        for protocol in (["gated"] if too_many else PROTOCOLS)
-    }
-
-    pooled = {protocol: by_image.sum(axis=0) for protocol, by_image in counts.items()}
-    scores = {"data": str(data), "split": split, "images": len(examples), **origin, "paper": None}
-    rows = []
-    for protocol, by_image in counts.items():
-        scored = metrics.labelled_classes(pooled[protocol])
-        scores[protocol] = metrics.summarise(pooled[protocol], classes, scored) | {
-            "ci95": metrics.intervals(by_image, classes, scored)
-        }
-        rows += [
-            {
-                "image": example.image.name,
-                "protocol": protocol,
-                **metrics.summarise(own, classes, scored),
-            }
-            for example, own in zip(examples, by_image, strict=True)
-        ]
-    result = Evaluation(scores, pd.json_normalize(rows, sep="_"))
-    if out is not None:
-        from pathcli.training.plots import plot_confusion
-
-        write_json(Path(out) / "scores.json", scores)
-        write_csv(Path(out) / "per-image.csv", result.per_image)
-        plot_confusion(pooled, classes, Path(out) / "confusion.png")
-    return result
-
-
-def _run_model(
-    examples: list[Example],
-    rename: Mapping[str, str],
-    name: "PathLike | Model | None",
-    threshold: float | None,
-    device: str,
-    progress: Progress,
-) -> tuple[list[str], list[pd.DataFrame], dict[str, Any]]:
     # Scoring a folder of predictions need not wait for torch.
-    from pathcli.model import load_model
+    from pathcli.model import DEFAULT_SUBTYPER, IViTModel, load_model, load_stage
     from pathcli.pipelines.detection import check_threshold
-    from pathcli.training.validation import predict
 
     check_threshold(threshold)
-    model = load_model(name, device)
-    threshold = model.config.threshold if threshold is None else threshold
-    renamed = rename_classes(pd.DataFrame({"class": model.config.classes}), rename)["class"]
-    classes = [name for name in renamed.unique() if name] or ["nucleus"]
-    for example in examples:
-        allowed_classes(example.nuclei, classes, example.labels)
-    found: list[pd.DataFrame] = []
-    progress("scoring", 0, len(examples))
-    for example in examples:
-        found.append(rename_classes(predict(example, model, threshold), rename))
-        progress("scoring", len(found), len(examples))
-    origin = {"model": model.name, "model_sha256": model.sha256, "threshold": threshold}
-    return classes, found, origin
+    if model is None and has_regions(Path(data)):
+        model = DEFAULT_SUBTYPER
+    loaded = load_model(model, device)
+    if isinstance(loaded, IViTModel):
+        from pathcli.training.regions.evaluation import evaluate_regions
+
+        if threshold is not None or outlines:
+            raise UsageError("--threshold and --outlines go with nucleus models, not with i-ViT")
+        return Evaluation(*evaluate_regions(source, loaded, split, folds, folder, progress))
+    if folds:
+        raise UsageError("--folds goes with an i-ViT model and labelled regions")
+
+    examples, origin = _load_split(source, split)
+    if outlines and not all(map(has_outlines, examples)):
+        raise InputError(f"--outlines needs labels with outlines, but {data} has points")
+    stage = load_stage(loaded, device, outlines)
+    threshold = loaded.config.threshold if threshold is None else threshold
+    classes, found = run_model(examples, source.rename, stage, threshold, progress)
+    origin |= {"model": loaded.name, "model_sha256": loaded.sha256, "threshold": threshold}
+    if stage.outliner:
+        origin["outliner"] = stage.outliner.name
+    return Evaluation(*score_nuclei(examples, classes, found, origin, folder))
 
 
-def _read_predictions(
-    examples: list[Example], folder: Path, source: Source
-) -> tuple[list[str], list[pd.DataFrame]]:
-    files = nuclei_files(folder, (example.image.stem for example in examples))
-    found = [read_for_image(files[e.image.stem], e.size, e.pixel_size, source) for e in examples]
-    truths = [example.nuclei for example in examples]
-    labelled, called = (
-        {name.casefold() for name in class_names(tables)} for tables in (truths, found)
-    )
-    if labelled - called and called - labelled:
-        raise InputError(
-            f"only the predictions have {', '.join(sorted(called - labelled))} and only the labels "
-            f"have {', '.join(sorted(labelled - called))}; match them up with --rename OLD=NEW"
-        )
-    return class_names(truths + found) or ["nucleus"], found
+def _load_split(source: Source, asked: str | None) -> tuple[list[Example], dict[str, Any]]:
+    layout = find_layout(Path(source.path))
+    split = choose_split(asked, [name for name, own in layout.images.items() if own], source.path)
+    examples = load_examples(source, layout, split)
+    return examples, {"data": source.path, "split": split, "images": len(examples)}

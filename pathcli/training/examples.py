@@ -6,17 +6,18 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import shapely
 from numpy.typing import NDArray
 
 from pathcli.errors import InputError
-from pathcli.nuclei.read import numbers, read_delimited, read_nuclei
-from pathcli.nuclei.table import points_of
+from pathcli.nuclei.outlines import rasterise
+from pathcli.nuclei.published import load_mat
+from pathcli.nuclei.read import check_inside, numbers, read_delimited, read_nuclei, reading
+from pathcli.nuclei.table import OUTLINE, points_of
 from pathcli.slides.pixel_size import PixelSize, pixel_size
 from pathcli.slides.slide import open_slide
-from pathcli.training.layouts import Layout
+from pathcli.training.layouts import UNSPLIT, Layout, find_layout
 from pathcli.training.recipe import Source
-
-EDGE_TOLERANCE_UM = 2.0  # published labels overshoot their images slightly
 
 
 @dataclass(frozen=True)
@@ -45,29 +46,50 @@ def load_examples(source: Source, layout: Layout, split: str) -> list[Example]:
     return examples
 
 
+def load_training_split(source: Source) -> list[Example]:
+    layout = find_layout(Path(source.path))
+    if examples := load_examples(source, layout, UNSPLIT if UNSPLIT in layout.images else "train"):
+        return examples
+    raise InputError(f"{source.path} has no train split")
+
+
+def has_outlines(example: Example) -> bool:
+    nuclei = example.nuclei
+    if example.labels.suffix.lower() == ".mat" or not len(nuclei):
+        return True
+    return OUTLINE in nuclei and bool(shapely.area(nuclei[OUTLINE]).all())
+
+
+def read_instances(example: Example) -> NDArray[np.int32]:
+    """The mask in which pixel value k is row k - 1 of the example's nuclei."""
+    nuclei, labels = example.nuclei, example.labels
+    if labels.suffix.lower() == ".mat":
+        mask = load_mat(labels)["inst_map"]
+        if mask.shape[::-1] != example.size:
+            raise InputError(f"the mask in {labels} is not the size of {example.image}")
+        return np.searchsorted(np.union1d(mask, [0]), mask).astype(np.int32)
+    if not has_outlines(example):
+        raise InputError(
+            f"{labels} holds points, but this needs an outline of every nucleus: "
+            "polygons in GeoJSON, or a .mat mask"
+        )
+    return rasterise(np.array(nuclei.get(OUTLINE, []), object), example.size)
+
+
 def _listed_mpp(path: Path) -> dict[str, float]:
     if not path.is_file():
         return {}
-    try:
-        table = read_delimited(path, ["image", "mpp"])
-        return dict(
-            zip((Path(name).name for name in table["image"]), numbers(table["mpp"]), strict=True)
-        )
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from error
+    with reading(path):
+        table = read_delimited(path, ["image", "mpp"]).rename(columns=str.lower)
+        names = (Path(name).name for name in table["image"])
+        return dict(zip(names, numbers(table["mpp"]), strict=True))
 
 
 def read_for_image(
     path: Path, size: tuple[int, int], scale: PixelSize, source: Source
 ) -> pd.DataFrame:
-    nuclei = read_nuclei(path, source.type_names)
-    points, slack = points_of(nuclei), EDGE_TOLERANCE_UM / scale.mpp
-    outside = points[((points < -slack) | (points > np.add(size, slack))).any(axis=1)]
-    if len(outside):
-        raise InputError(
-            f"{path}: {len(outside)} points lie outside the {size[0]} × {size[1]} image, such as "
-            f"({outside[0, 0]:g}, {outside[0, 1]:g}); give x and y in its full-resolution pixels"
-        )
+    nuclei = read_nuclei(path, source.type_names, scale[:2])
+    check_inside(points_of(nuclei), size, scale.mpp, path)
     return rename_classes(nuclei, source.rename)
 
 
@@ -85,10 +107,14 @@ def _options(label: str) -> list[str]:
 
 
 def class_names(tables: Iterable[pd.DataFrame]) -> list[str]:
-    """The classes that tables name. Spellings that differ only in case are one class."""
-    names = {
+    """The classes that tables name."""
+    return distinct(
         name for table in tables for label in table["class"].unique() for name in _options(label)
-    }
+    )
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """Spellings that differ only in case are one class."""
     return sorted({name.casefold(): name for name in sorted(names)}.values(), key=str.casefold)
 
 

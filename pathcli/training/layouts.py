@@ -1,19 +1,23 @@
 """Finding the images of a data set's splits, and the label file of each."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pathcli.errors import InputError
-from pathcli.nuclei.read import read_delimited, stem_of
+from pathcli.errors import InputError, UsageError
+from pathcli.nuclei.published import RCC_GRADES, load_mat
+from pathcli.nuclei.read import read_delimited, reading, stem_of
 from pathcli.slides.slide import list_slides
 
 SPLIT_FOLDERS = {
     "train": "train",
+    "training": "train",
     "val": "val",
     "valid": "val",
     "validation": "val",
     "test": "test",
+    "testing": "test",
 }
 LIZARD_SPLITS = {"1": "train", "2": "val", "3": "test"}
 UNSPLIT = "all"
@@ -59,12 +63,21 @@ def find_layout(root: Path) -> Layout:
                     images,
                     inner.get("labels", folder),
                 )
+        if {"Train", "Valid", "Test"} <= {path.name for path in splits.values()}:
+            layout = layout._replace(mpp=_grading_mpp(layout.label_folders.get("train", root)))
     if not layout.images:
         raise InputError(
             f"{root} holds no images; put them in images/ and a CSV or GeoJSON of the same name "
             "in labels/, directly or under train/, val/ and test/"
         )
     return layout
+
+
+def choose_split(asked: str | None, present: Collection[str], data: object) -> str:
+    split = asked or next(name for name in ("test", "val", UNSPLIT, "train") if name in present)
+    if split not in present:
+        raise UsageError(f"{data} has no split '{split}'; it has {', '.join(present)}")
+    return split
 
 
 def nuclei_files(folder: Path, stems: Iterable[str]) -> dict[str, Path]:
@@ -111,6 +124,15 @@ def _brca_m2c(root: Path) -> Layout:
     return layout
 
 
+def _grading_mpp(labels: Path) -> float | None:
+    """The RCC grading archive is at 40x."""
+    first = next(labels.glob("*.mat"), None)
+    with suppress(OSError, ValueError, KeyError):  # reading the labels will name the fault
+        if first and load_mat(first)["type_names"] == RCC_GRADES:
+            return 0.25
+    return None
+
+
 def _lizard(folders: dict[str, Path]) -> Layout:
     # Its archives unpack with or without a second folder of the same name.
     images = [
@@ -120,10 +142,8 @@ def _lizard(folders: dict[str, Path]) -> Layout:
         for p in f.rglob("*.png")
     ]
     info = next(folders["lizard_labels"].rglob("info.csv"), folders["lizard_labels"] / "info.csv")
-    try:
-        table = read_delimited(info, ["filename", "split"])
-    except (OSError, ValueError) as error:
-        raise InputError(f"{info}: {error}") from error
+    with reading(info):
+        table = read_delimited(info, ["filename", "split"]).rename(columns=str.lower)
     layout = Layout({}, {}, mpp=0.5)
     for number, split in LIZARD_SPLITS.items():
         if names := table["filename"][table["split"] == number].tolist():

@@ -1,21 +1,21 @@
-"""The training loop: phases, schedule, mixed precision, averaged weights and checkpoints."""
+"""The one training loop: schedule, mixed precision, averaged weights and checkpoints."""
 
 import copy
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch.utils.data import DataLoader
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from pathcli.errors import ModelError, UsageError
 from pathcli.files import replacing
-from pathcli.nets.pgt.loss import Truth, pgt_losses
-from pathcli.nets.pgt.model import PGT
 from pathcli.runtime import Progress
 from pathcli.threads import usable_cores
-from pathcli.training.crops import Batch, Crops
+from pathcli.training.recipe import Recipe
 
 CHECKPOINT_SECONDS = 30
 WARM_UP_STEPS = 100
@@ -23,16 +23,42 @@ AVERAGING_STEPS = 200
 MOST_LOADERS = 14
 
 Row = dict[str, Any]
+Batch = tuple[Tensor, ...]
+Net = TypeVar("Net", bound=nn.Module)
 
 
-class Trainer:
+class Course(Dataset[Batch], ABC, Generic[Net]):
+    """What a network learns from. Batch k depends on the seed and k alone, so a run can resume."""
+
+    recipe: Recipe
+    steps: int
+
+    @abstractmethod
+    def __getitem__(self, step: int) -> Batch: ...
+
+    @abstractmethod
+    def losses(self, net: Net, batch: Batch, step: int) -> dict[str, Tensor]:
+        """The weighted terms, whose sum is the loss."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes whenever the data does."""
+
+    def enter(self, step: int, *nets: Net) -> str:
+        """Sets the networks up for a step's phase, and names it."""
+        return ""
+
+    def learning_rate(self, parameter_name: str) -> float:
+        return self.recipe.learning_rate
+
+
+class Trainer(Generic[Net]):
     """Holds all that changes in a run. `average` is the network to keep."""
 
-    def __init__(self, net: PGT, crops: Crops, checkpoint: Path) -> None:
-        self.net, self.crops, self.checkpoint = net.train(), crops, checkpoint
-        self.recipe, self.device = crops.recipe, net.prompts.device
+    def __init__(self, net: Net, course: Course[Net], checkpoint: Path) -> None:
+        self.net, self.course, self.checkpoint = net.train(), course, checkpoint
+        self.device = next(net.parameters()).device
         self.average = copy.deepcopy(net).eval().requires_grad_(False)
-        self.class_weights = crops.class_weights().to(self.device)
         self.optimiser = torch.optim.AdamW(self._parameter_groups(), betas=(0.9, 0.99), fused=True)
         self.on_gpu = self.device.type == "cuda"
         if self.on_gpu:
@@ -40,32 +66,36 @@ class Trainer:
         old_gpu = self.on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False)
         self.half = torch.float16 if old_gpu else torch.bfloat16
         self.scaler = torch.GradScaler(self.device.type, enabled=old_gpu)
-        self.identity = {"recipe": self.recipe.model_dump_json(), "data": crops.fingerprint()}
+        self.identity = {"recipe": course.recipe.model_dump_json(), "data": course.fingerprint()}
         self.history: list[Row] = []  # a row for each finished step
         if checkpoint.exists():
             self._resume()
 
     def run(
-        self, validate: Callable[[], Row], report: Callable[[], None], progress: Progress
-    ) -> None:
+        self,
+        progress: Progress,
+        task: str = "training",
+        validate: Callable[[], Row] = dict,
+        report: Callable[[], object] = dict,
+    ) -> Net:
         """`validate` adds to a step's row; `report` is called whenever the run has been saved."""
-        total = self.recipe.steps.total
+        total, validations = self.course.steps, self.course.recipe.validations
         loader = DataLoader(
-            self.crops,
+            self.course,
             batch_size=None,
             sampler=range(len(self.history), total),
-            # On a CPU a batch takes a twentieth of its step, and workers would only take cores.
+            # On a CPU a batch takes a small part of its step, and workers would only take cores.
             num_workers=min(usable_cores() - 1, MOST_LOADERS) if self.on_gpu else 0,
             pin_memory=self.on_gpu,
         )
         save_at = time.monotonic() + CHECKPOINT_SECONDS
-        progress("training", len(self.history), total)
+        progress(task, len(self.history), total)
         for batch in loader:
             try:
                 row = self._step(batch)
             except torch.OutOfMemoryError as error:
                 raise ModelError(f"{self.device} ran out of memory; lower batch_size") from error
-            step, validations = row["step"], self.recipe.validations
+            step = row["step"]
             validating = step * validations // total > (step - 1) * validations // total
             self.history.append(row | validate() if validating else row)
             now = time.monotonic()
@@ -74,22 +104,20 @@ class Trainer:
                 report()
                 # A large model is saved less often, so that saving stays under 2% of the time.
                 save_at = now + max(CHECKPOINT_SECONDS, 50 * (time.monotonic() - now))
-            progress("training", step, total)
+            progress(task, step, total)
+        return self.average
 
     def _step(self, batch: Batch) -> Row:
-        step, steps, net = len(self.history), self.recipe.steps, self.net
-        torch.manual_seed(hash((self.recipe.seed, step)))
-        phase = steps.phase_at(step)
-        net.prompted = self.average.prompted = phase != "pretune"
-        net.backbone.requires_grad_(phase != "prompt")
-        warm_up = min(WARM_UP_STEPS, 1 + steps.total // 10)
+        step, course, net = len(self.history), self.course, self.net
+        torch.manual_seed(hash((course.recipe.seed, step)))
+        phase = course.enter(step, net, self.average)
+        warm_up = min(WARM_UP_STEPS, 1 + course.steps // 10)
         for group in self.optimiser.param_groups:
-            group["lr"] = group["peak_lr"] * min((step + 1) / warm_up, 1 - step / steps.total)
+            group["lr"] = group["peak_lr"] * min((step + 1) / warm_up, 1 - step / course.steps)
 
-        images, *labels = (tensor.to(self.device, non_blocking=True) for tensor in batch[:4])
-        truths = [Truth(*own) for own in zip(*(x.split(batch.counts) for x in labels), strict=True)]
+        batch = tuple(tensor.to(self.device, non_blocking=True) for tensor in batch)
         with torch.autocast(self.device.type, self.half, enabled=self.on_gpu):
-            terms = pgt_losses(net, images, truths, self.class_weights, self.recipe.mpp)
+            terms = course.losses(net, batch, step)
         losses = torch.stack(list(terms.values()))
         if not losses.isfinite().all():
             raise ModelError(f"the loss is not finite at step {step + 1}; lower the learning rates")
@@ -103,17 +131,15 @@ class Trainer:
 
         share = 1 / min(1 + step / 10, AVERAGING_STEPS)
         with torch.no_grad():
-            torch._foreach_lerp_(list(self.average.parameters()), list(net.parameters()), share)
+            torch._foreach_lerp_(_numbers(self.average), _numbers(net), share)
         named = {f"loss_{name}": value for name, value in zip(terms, losses.tolist(), strict=True)}
         return {"step": step + 1, "phase": phase, "loss": sum(named.values()), **named}
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
-        groups: dict[tuple[float, float], list[torch.Tensor]] = {}
+        groups: dict[tuple[float, float], list[Tensor]] = {}
         for name, parameter in self.net.named_parameters():
-            in_backbone = name.startswith("backbone.")
-            rate = self.recipe.backbone_learning_rate if in_backbone else self.recipe.learning_rate
             decay = 0.05 if name.endswith("weight") and parameter.ndim > 1 else 0.0
-            groups.setdefault((rate, decay), []).append(parameter)
+            groups.setdefault((self.course.learning_rate(name), decay), []).append(parameter)
         return [
             {"params": parameters, "peak_lr": rate, "weight_decay": decay}
             for (rate, decay), parameters in groups.items()
@@ -135,10 +161,12 @@ class Trainer:
     def _resume(self) -> None:
         try:
             state = torch.load(self.checkpoint, self.device, weights_only=True)
-            saved = {name: state[name] for name in self.identity}
+            # Read and written again, so that a setting added since then takes its default.
+            recipe = self.course.recipe.model_validate_json(state["recipe"])
+            saved = {"recipe": recipe.model_dump_json(), "data": state["data"]}
         except Exception as error:  # a strange archive fails in many ways
             raise UsageError(
-                f"{self.checkpoint} is damaged, or not pathcli's; choose another --out"
+                f"{self.checkpoint} is damaged, or from another kind of run; choose another --out"
             ) from error
         for name, value in self.identity.items():
             if saved[name] != value:
@@ -150,3 +178,8 @@ class Trainer:
             if state[name]:  # the scaler has no state where it was not needed
                 part.load_state_dict(state[name])
         self.history = state["history"]
+
+
+def _numbers(net: nn.Module) -> list[Tensor]:
+    """The weights, and batch-norm statistics with them."""
+    return [x for x in (*net.parameters(), *net.buffers()) if x.is_floating_point()]

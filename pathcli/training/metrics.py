@@ -1,4 +1,4 @@
-"""F_d and F_c, from a confusion matrix of paired and unpaired nuclei.
+"""F_d and F_c, from a confusion matrix of paired and unpaired nuclei; Dice and panoptic quality.
 
 For C classes the matrix is (C + 2, C + 2), truths by predictions. Index C is a nucleus whose class
 is not known, which counts for detection alone; index C + 1 is "no partner".
@@ -39,7 +39,7 @@ def detection_counts(counts: Counts) -> tuple[Counts, Counts, Counts]:
 
 def f_d(counts: Counts) -> Scores:
     tp, fp, fn = detection_counts(counts)
-    return _ratio(2 * tp, 2 * tp + fp + fn)
+    return ratio(2 * tp, 2 * tp + fp + fn)
 
 
 def f_c(counts: Counts) -> Scores:
@@ -48,12 +48,12 @@ def f_c(counts: Counts) -> Scores:
     right = paired.diagonal(axis1=-2, axis2=-1)
     wrong = paired.sum(-1) + paired.sum(-2) - 2 * right
     unpaired = counts[..., -1, :-2] + counts[..., :-2, -1] + counts[..., :-2, -2]
-    return _ratio(2 * right, 2 * right + 2 * wrong + unpaired)
+    return ratio(2 * right, 2 * right + 2 * wrong + unpaired)
 
 
 def mean_f_c(counts: Counts, scored: NDArray[np.bool_]) -> Scores:
     scores = f_c(counts)[..., scored]
-    return _ratio(np.nansum(scores, -1), np.isfinite(scores).sum(-1))
+    return ratio(np.nansum(scores, -1), np.isfinite(scores).sum(-1))
 
 
 def labelled_classes(counts: Counts) -> NDArray[np.bool_]:
@@ -65,31 +65,48 @@ def summarise(counts: Counts, classes: Sequence[str], scored: NDArray[np.bool_])
     tp, fp, fn = map(int, detection_counts(counts))
     by_class = np.where(scored, f_c(counts), np.nan)
     return {
-        "f_d": _figure(f_d(counts)),
-        "f_c": {name: _figure(score) for name, score in zip(classes, by_class, strict=True)},
-        "mean_f_c": _figure(mean_f_c(counts, scored)),
+        "f_d": figure(f_d(counts)),
+        "f_c": {name: figure(score) for name, score in zip(classes, by_class, strict=True)},
+        "mean_f_c": figure(mean_f_c(counts, scored)),
         "tp": tp,
         "fp": fp,
         "fn": fn,
     }
 
 
+def overlaps(truth: NDArray[np.int32], found: NDArray[np.int32], found_count: int) -> Scores:
+    """Two masks' shared pixels, their pixels, the summed IoU of pairs over 0.5, their nuclei."""
+    both = (truth > 0) & (found > 0)
+    areas = np.bincount(truth.ravel()), np.bincount(found.ravel())
+    codes, shared = np.unique(
+        truth[both].astype(int) * len(areas[1]) + found[both], return_counts=True
+    )
+    rows, columns = np.divmod(codes, len(areas[1]))
+    iou = shared / (areas[0][rows] + areas[1][columns] - shared)
+    pixels, nuclei = sum(own[1:].sum() for own in areas), np.count_nonzero(areas[0][1:])
+    return np.array([both.sum(), pixels, iou[iou > 0.5].sum(), nuclei + found_count], float)
+
+
+def outline_scores(sums: Scores) -> dict[str, Scores]:
+    shared, pixels, iou, nuclei = sums.T
+    # TP + FP/2 + FN/2 is half the nuclei of the two masks.
+    return {"dice": ratio(2 * shared, pixels), "pq": ratio(2 * iou, nuclei)}
+
+
+def summarise_outlines(sums: Scores) -> dict[str, Any]:
+    return {name: figure(score) for name, score in outline_scores(sums).items()}
+
+
+def outline_intervals(by_image: Scores) -> dict[str, Any]:
+    pooled = resample(len(by_image)) @ by_image
+    return {name: interval(scores) for name, scores in outline_scores(pooled).items()}
+
+
 def intervals(
     by_image: Counts, classes: Sequence[str], scored: NDArray[np.bool_]
 ) -> dict[str, Any]:
     """95% bootstrap intervals of the pooled scores, resampling images."""
-    images = len(by_image)
-    draws = np.random.default_rng(0).multinomial(images, np.full(images, 1 / images), RESAMPLES)
-    pooled = np.tensordot(draws, by_image, 1)
-
-    def interval(scores: Scores) -> list[float] | None:
-        finite = scores[np.isfinite(scores)]
-        return (
-            np.percentile(finite, [2.5, 97.5]).round(4).tolist()
-            if images > 1 and len(finite)
-            else None
-        )
-
+    pooled = np.tensordot(resample(len(by_image)), by_image, 1)
     by_class = np.where(scored, f_c(pooled), np.nan).T
     return {
         "f_d": interval(f_d(pooled)),
@@ -98,9 +115,20 @@ def intervals(
     }
 
 
-def _ratio(top: NDArray[Any], bottom: NDArray[Any]) -> Scores:
+def resample(units: int) -> Counts:
+    """(RESAMPLES, units) how often each unit is drawn. One unit gives no resamples."""
+    draws = RESAMPLES if units > 1 else 0
+    return np.random.default_rng(0).multinomial(units, np.full(units, 1 / units), draws)
+
+
+def interval(scores: Scores) -> list[float] | None:
+    finite = scores[np.isfinite(scores)]
+    return np.percentile(finite, [2.5, 97.5]).round(4).tolist() if len(finite) else None
+
+
+def ratio(top: NDArray[Any], bottom: NDArray[Any]) -> Scores:
     return top / np.where(bottom > 0, bottom, np.nan)
 
 
-def _figure(score: Any) -> float | None:
+def figure(score: Any) -> float | None:
     return round(float(score), 4) if np.isfinite(score) else None

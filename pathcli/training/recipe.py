@@ -1,16 +1,30 @@
 """A training recipe: everything that decides what a run produces."""
 
+import dataclasses
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+)
 
 from pathcli.errors import UsageError, describe_invalid
+from pathcli.nuclei.tokens import Selection
 from pathcli.slides.pixel_size import COARSEST_MPP, FINEST_MPP
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
 Phase = Literal["pretune", "joint", "prompt"]
+Sizes = TypeVar("Sizes", bound="DataclassInstance")
 
 
 class Section(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -19,15 +33,42 @@ class Section(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
 class Source(Section, frozen=True):
     path: str
-    mpp: float | None = Field(None, ge=FINEST_MPP, le=COARSEST_MPP)
+    mpp: float | None = Field(default=None, ge=FINEST_MPP, le=COARSEST_MPP)
     weight: PositiveFloat | None = None  # its share of the crops
     rename: dict[str, str] = Field(default_factory=dict)
     type_names: list[str] = Field(default_factory=list)
     validates: bool = True  # whether its val split helps to choose the threshold
 
 
+class Recipe(Section, frozen=True):
+    """What the recipes of all architectures hold."""
+
+    seed: NonNegativeInt = 0
+    init: str | None = None
+    network: dict[str, Any] = Field(default_factory=dict)  # changes to the network's settings
+    mpp: float = Field(default=0.25, ge=FINEST_MPP, le=COARSEST_MPP)
+    classes: list[str] = Field(default_factory=list)
+    batch_size: PositiveInt = 4
+    learning_rate: PositiveFloat = 1.5e-3
+    validations: PositiveInt = 5
+    data: list[Source] = Field(default_factory=list)
+
+    def lasting(self, steps: int) -> Self:
+        return self.model_copy(update={"steps": steps})
+
+    def changed(self, sizes: Sizes) -> Sizes:
+        """A network's settings, with this recipe's changes."""
+        fields = dataclasses.asdict(sizes)
+        if strange := set(self.network) - set(fields):
+            raise UsageError(f"the recipe's [network] has no setting {', '.join(sorted(strange))}")
+        try:
+            return TypeAdapter(type(sizes)).validate_python(fields | self.network)
+        except ValidationError as error:
+            raise UsageError(f"the recipe is not valid: {describe_invalid(error)}") from error
+
+
 class Steps(Section, frozen=True):
-    """The phases, in order."""
+    """PGT's phases, in order."""
 
     pretune: NonNegativeInt = 0  # no prompts and no grouping
     joint: NonNegativeInt = 0  # every part learns
@@ -43,53 +84,79 @@ class Steps(Section, frozen=True):
         return "joint" if step < self.pretune + self.joint else "prompt"
 
     def scaled_to(self, total: int) -> "Steps":
-        pretune, joint = (steps * total // self.total for steps in (self.pretune, self.joint))
+        pretune, joint = (n * total // (self.total or 1) for n in (self.pretune, self.joint))
         return Steps(pretune=pretune, joint=joint, prompt=total - pretune - joint)
 
 
-class Recipe(Section, frozen=True):
-    seed: NonNegativeInt = 0
-    init: str | None = None
+class PGTRecipe(Recipe, frozen=True):
     size: Literal["compact", "paper"] = "compact"
-    network: dict[str, Any] = Field(default_factory=dict)  # changes to the size's settings
     backbone: str = "swin_tiny_patch4_window7_224.ms_in1k"  # a timm name; "" for random weights
-    mpp: float = Field(0.5, ge=FINEST_MPP, le=COARSEST_MPP)
-    classes: list[str] = Field(default_factory=list)
+    mpp: float = Field(default=0.5, ge=FINEST_MPP, le=COARSEST_MPP)
     crop_px: PositiveInt = 192
-    batch_size: PositiveInt = 4
-    learning_rate: PositiveFloat = 1.5e-3
     backbone_learning_rate: PositiveFloat = 4e-4
-    validations: PositiveInt = 5
     steps: Steps = Steps(pretune=800, joint=2800, prompt=400)
-    data: list[Source] = Field(default_factory=list)
+    grafts: float = Field(default=0, ge=0, le=1)  # the share of nuclei copied into other company
+    odd_weight: float = Field(default=0, ge=0)  # the extra weight of one unlike all its neighbours
+    class_offsets: dict[str, float] = Field(default_factory=dict)
+    tumour_offset: float = 0.0
+
+    def lasting(self, steps: int) -> Self:
+        return self.model_copy(update={"steps": self.steps.scaled_to(steps)})
+
+
+class MicroNetRecipe(Recipe, frozen=True):
+    learning_rate: PositiveFloat = 3e-3
+    steps: PositiveInt = 4000
+
+
+class Pretraining(Section, frozen=True):
+    """Teaches the patch CNN on sets of labelled nuclei; it is frozen from then on."""
+
+    steps: PositiveInt = 3000
+    data: list[Source] = Field(min_length=1)
+
+
+class IViTRecipe(Recipe, frozen=True):
+    batch_size: PositiveInt = 8
+    learning_rate: PositiveFloat = 1e-3
+    steps: PositiveInt = 500
+    folds: int = Field(default=5, ge=2)  # for calibration, where the data has no val split
+    stain_change: float = Field(default=1.5, ge=0, le=4)
+    scale_change: float = Field(default=0.05, ge=0, le=0.5)
+    nuclei_model: str | None = None
+    selection: Selection = Selection()
+    pretraining: Pretraining | None = None
+    threshold: float = Field(default=0.7, ge=0, le=1)
+    min_nuclei: PositiveInt = 30
+    min_share: float = Field(default=0.0, ge=0, le=1)
+    min_grade: int = Field(default=0, ge=0, le=4)
+    trained_on: str | None = None
+    assumes: str = ""
 
 
 FINE_TUNING_STEPS = Steps(prompt=800)
+Kind = TypeVar("Kind", bound=Recipe)
 
 
-def make_recipe(path: Path | None, changes: Mapping[str, Any], steps: int | None) -> Recipe:
+def make_recipe(
+    kind: type[Kind], path: Path | None, changes: Mapping[str, Any], steps: int | None
+) -> Kind:
     """A recipe file, or the defaults, with the flags' changes."""
     try:
         fields = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read the recipe {path}: {error}") from error
     fields |= {name: value for name, value in changes.items() if value is not None}
-    if fields.get("init"):
+    if kind is PGTRecipe and fields.get("init"):
         fields.setdefault("steps", FINE_TUNING_STEPS)
     try:
-        recipe = Recipe.model_validate(fields)
+        recipe = kind.model_validate(fields)
     except ValidationError as error:
         raise UsageError(f"{path or 'the options'}: {describe_invalid(error)}") from error
     if not recipe.data:
         raise UsageError(
             "there is nothing to train on; name a data folder, or a recipe with [[data]]"
         )
-    if recipe.steps.total == 0 or (steps is not None and steps < 1):
+    if steps is not None and steps < 1:
         raise UsageError("training needs at least one step")
-    if steps:
-        recipe = recipe.model_copy(update={"steps": recipe.steps.scaled_to(steps)})
-    if recipe.steps.joint + recipe.steps.prompt == 0:
-        raise UsageError(
-            "pre-tuning alone leaves the classifier untrained; add joint or prompt steps"
-        )
-    return recipe
+    return recipe.lasting(steps) if steps else recipe

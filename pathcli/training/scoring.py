@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import pandas as pd
 
 from pathcli.nuclei.matching import Pairs, match_gated, match_paper
-from pathcli.nuclei.table import Points, points_of
+from pathcli.nuclei.outlines import rasterise
+from pathcli.nuclei.table import OUTLINE, Points, points_of
 from pathcli.training import metrics
-from pathcli.training.examples import Example, allowed_classes
+from pathcli.training.examples import Example, allowed_classes, read_instances
 
 RADIUS_UM = 3.0
 PROTOCOLS: dict[str, Callable[[Points, Points, float], Pairs]] = {
@@ -28,3 +30,8 @@ def count(
         points_of(example.nuclei) * to_um, points_of(found) * to_um, RADIUS_UM
     )
     return metrics.confusion(truths, calls, pairs, len(classes))
+
+
+def overlap(example: Example, found: pd.DataFrame) -> metrics.Scores:
+    drawn = rasterise(np.array(found.get(OUTLINE, []), object), example.size)
+    return metrics.overlaps(read_instances(example), drawn, len(found))

@@ -23,6 +23,7 @@ class Truth(NamedTuple):
     points: Tensor  # (N, 2) x and y in pixels
     allowed: Tensor  # (N, classes) the classes that it may be: all of them, if unknown
     tumour: Tensor  # (N,) 1, 0, or NaN if unknown
+    weight: Tensor  # (N,) of its class and tumour terms
 
 
 def pgt_losses(
@@ -102,7 +103,8 @@ def _query_losses(
     # The allowed classes' probabilities are summed: an unknown class costs nothing.
     allowed = truth.allowed[image, nucleus]
     log_p = prediction.class_logits[image, query].log_softmax(dim=1)
-    weight = (allowed * class_weights).sum(dim=1) / allowed.sum(dim=1)
+    own_weight = truth.weight[image, nucleus]
+    weight = own_weight * (allowed * class_weights).sum(dim=1) / allowed.sum(dim=1)
 
     tumour = truth.tumour[image, nucleus]
     error_px = prediction.points[image, query] - truth.points[image, nucleus]
@@ -113,7 +115,7 @@ def _query_losses(
         "tumour": F.binary_cross_entropy_with_logits(
             prediction.tumour_logits[image, query],
             tumour.nan_to_num(),
-            tumour.isfinite().float(),
+            tumour.isfinite() * own_weight,
             reduction="sum",
         ),
     }

@@ -1,0 +1,85 @@
+"""Opening an input at its pixel size, which is read from the picture if nothing records it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+
+from pathcli.errors import InputError
+from pathcli.model import SHIPPED, Model
+from pathcli.nets.ruler import CROP_PX, Ruler
+from pathcli.slides.pixel_size import PixelSize, pixel_size
+from pathcli.slides.slide import Slide, open_slide
+from pathcli.slides.tissue import stained
+from pathcli.slides.view import Box, View
+
+# The readings, in µm/px, that pass for 40x and for 20x.
+SNAPS = {0.25: (0.16, 0.32), 0.5: (0.385, 0.66)}
+ERROR = 1.11  # a reading's typical error, as a factor
+MOST_CROPS = 96
+SURVEY_PX = 1024
+LEAST_WEIGHT = 4.5  # pictures with nuclei reach 5 or more; overviews and bare tissue do not
+
+
+@contextmanager
+def open_view(
+    path: Path, mpp: float | None, model: Model, *, in_batch: bool = False
+) -> Iterator[View]:
+    with open_slide(path) as slide:
+        size = pixel_size(slide, mpp, in_batch=in_batch, estimate=estimate_pixel_size)
+        yield View(slide, size, model.config.mpp)
+
+
+def estimate_pixel_size(slide: Slide) -> PixelSize:
+    reading = read_scale(slide)
+    for mpp, (finest, coarsest) in SNAPS.items():
+        if reading and finest <= reading <= coarsest:
+            doubt = min(reading / ERROR / mpp, 1), max(reading * ERROR / mpp, 1)
+            return PixelSize(mpp, mpp, "estimate", tuple(factor for factor in doubt if factor != 1))
+    if reading is None:
+        seen = "it shows too little H&E tissue to estimate one"
+    elif reading > SNAPS[0.5][1]:
+        seen = f"it looks like about {reading:.1f} µm/px, coarser than 20x"
+    else:
+        seen = f"it looks like about {reading:.2f} µm/px, not clearly 40x or 20x"
+    raise InputError(
+        f"{slide.path} records no pixel size, and {seen}; "
+        "if you know it, give it with --mpp (40x is about 0.25, 20x about 0.5)"
+    )
+
+
+@torch.inference_mode()
+def read_scale(slide: Slide) -> float | None:
+    """µm/px, from crops of tissue at full and at half resolution."""
+    native = View(slide, PixelSize(1, 1, "estimate"), 1)  # lengths are in pixels here
+    survey = native.at(max(8, max(slide.size) / SURVEY_PX))
+    tissue = np.argwhere(stained(survey.whole()))[:, ::-1].astype(float) * survey.scale
+    if min(slide.size) < CROP_PX or not len(tissue):
+        return None
+    shrinks = [shrink for shrink in (1, 2) if min(slide.size) >= shrink * CROP_PX]
+    crops = [torch.from_numpy(_crops(native.at(shrink), tissue)) for shrink in shrinks]
+    octaves, weights = _ruler()(torch.cat(crops))
+    octaves -= torch.tensor(np.log2(shrinks).repeat([len(own) for own in crops]))
+    if weights.max() < LEAST_WEIGHT:
+        return None
+    return float(2 ** np.average(octaves, weights=weights**2))
+
+
+def _crops(view: View, tissue: NDArray[np.float64]) -> NDArray[np.uint8]:
+    """From a grid with half overlap, spread over the tissue."""
+    step, last = CROP_PX // 2, np.subtract((view.width, view.height), CROP_PX)
+    corners = ((tissue / view.scale / step - 1).round() * step).clip(0, last).astype(int)
+    corners = np.random.default_rng(0).permutation(np.unique(corners, axis=0))[:MOST_CROPS]
+    return np.stack([view.read(Box(x, y, x + CROP_PX, y + CROP_PX)) for x, y in corners.tolist()])
+
+
+@cache
+def _ruler() -> Ruler:
+    ruler = Ruler()
+    ruler.load_state_dict(safetensors.torch.load_file(SHIPPED / "pixel-size.safetensors"))
+    return ruler.eval()

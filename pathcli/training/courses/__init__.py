@@ -1,0 +1,1 @@
+"""What each architecture learns from, and its loss."""

@@ -1,0 +1,86 @@
+"""What every training run leaves in its folder."""
+
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pandas as pd
+import tomli_w
+
+from pathcli.errors import InputError, UsageError
+from pathcli.files import write_bytes, write_csv
+from pathcli.model import CARD, CONFIG, RECIPE, Model, load_model
+from pathcli.nuclei.table import COLOURS, Colour
+from pathcli.score_names import SCORE_NAMES
+from pathcli.training.loop import Row
+from pathcli.training.plots import plot_learning_curve
+from pathcli.training.recipe import Recipe
+
+CHECKPOINT = "checkpoint.pt"
+MAX_CLASSES = 64
+
+Kind = TypeVar("Kind", bound=Model)
+
+
+def check_free(folder: Path) -> None:
+    if folder.is_file():
+        raise UsageError(f"--out {folder} is a file; a model is a folder")
+    names = (CONFIG, RECIPE, CARD, "detector", "outliner")
+    taken = [name for name in names if (folder / name).exists()]
+    if taken and not (folder / CHECKPOINT).exists():
+        raise UsageError(f"training would overwrite {folder / taken[0]}; choose another --out")
+
+
+def load_parent(recipe: Recipe, kind: type[Kind]) -> Kind | None:
+    if not recipe.init:
+        return None
+    parent = load_model(recipe.init, "cpu")
+    if not isinstance(parent, kind):
+        raise UsageError(
+            f"--init {recipe.init} is a {parent.config.architecture} model; "
+            "give one of the architecture that is being trained"
+        )
+    return parent
+
+
+def choose_colours(classes: Sequence[str], parent: Model | None) -> list[Colour]:
+    """A class keeps the colour that it has in the parent model."""
+    if len(classes) > MAX_CLASSES:
+        raise InputError(f"the labels name {len(classes)} classes, past the limit of {MAX_CLASSES}")
+    if len(set(classes)) < len(classes):
+        raise UsageError("the recipe names a class twice")
+    inherited = {n: c for n, c in (parent.palette if parent else {}).items() if n in classes}
+    spare = cycle([colour for colour in COLOURS if colour not in inherited.values()] or COLOURS)
+    return [inherited.get(name) or next(spare) for name in classes]
+
+
+def write_history(folder: Path, history: list[Row]) -> None:
+    table = pd.json_normalize(history, sep="/").round(4)
+    shown = rf"^(?!validation/)|^validation/[^/]*/({'|'.join(SCORE_NAMES)})$"
+    write_csv(folder / "history.csv", table.filter(regex=shown))
+    plot_learning_curve(history, folder / "learning-curve.png")
+
+
+def finish(
+    folder: Path,
+    model: Model,
+    recipe: Recipe,
+    card: str,
+    history: list[Row],
+    scores: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Writes the model, and gives what `pathcli train --json` prints."""
+    write_history(folder, history)
+    write_bytes(folder / RECIPE, tomli_w.dumps(recipe.model_dump(exclude_none=True)).encode())
+    write_bytes(folder / CARD, card.encode())
+    model.save(folder)
+    for checkpoint in [*folder.glob(f"*.{CHECKPOINT}"), folder / CHECKPOINT]:
+        checkpoint.unlink()
+    return {
+        "model": str(folder),
+        "classes": model.config.classes,
+        "steps": len(history),
+        "threshold": model.config.threshold,
+        "validation": scores,
+    }

@@ -1,0 +1,181 @@
+"""Training PGT or Micro-Net, from sets of labelled nuclei to a model folder."""
+
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from pathcli.configs import MicroNetModelConfig, PGTModelConfig
+from pathcli.errors import InputError, UsageError
+from pathcli.model import MicroNetModel, Model, NucleusModel, PGTModel
+from pathcli.nets.micronet import MicroNet, MicroNetConfig
+from pathcli.nets.pgt.config import SIZES
+from pathcli.nets.pgt.model import PGT
+from pathcli.runtime import Progress
+from pathcli.training.card import nucleus_card
+from pathcli.training.courses.micronet import MicroNetCourse
+from pathcli.training.courses.pgt import PGTCourse, load_backbone
+from pathcli.training.crops import Crops
+from pathcli.training.examples import (
+    Example,
+    allowed_classes,
+    class_names,
+    load_examples,
+    load_training_split,
+    read_instances,
+)
+from pathcli.training.layouts import find_layout
+from pathcli.training.loop import Course, Row, Trainer
+from pathcli.training.model_folder import (
+    CHECKPOINT,
+    choose_colours,
+    finish,
+    load_parent,
+    write_history,
+)
+from pathcli.training.recipe import MicroNetRecipe, PGTRecipe, Recipe
+from pathcli.training.validation import validate
+
+HELD_OUT_SHARE = 0.15
+
+Sets = dict[str, list[Example]]
+Kind = TypeVar("Kind", PGTModel, MicroNetModel)
+
+
+def train_pgt(
+    recipe: PGTRecipe, folder: Path, device: torch.device, progress: Progress
+) -> dict[str, Any]:
+    if recipe.steps.joint + recipe.steps.prompt == 0:
+        raise UsageError(
+            "pre-tuning alone leaves the classifier untrained; add joint or prompt steps"
+        )
+    sizes = recipe.changed(SIZES[recipe.size])
+    training, validation = _load_sets(recipe)
+    parent = load_parent(recipe, PGTModel)
+    sizes = parent.config.network if parent else sizes
+    settled = _settle(recipe, training, validation, parent)
+    if strange := set(recipe.class_offsets) - set(settled["classes"]):
+        raise UsageError(f"class_offsets names {', '.join(sorted(strange))}, which is no class")
+    crop_px = -(-recipe.crop_px // sizes.size_step_px) * sizes.size_step_px
+    recipe = recipe.model_copy(update=settled | {"crop_px": crop_px})
+    config = PGTModelConfig(
+        network=sizes,
+        colors=choose_colours(recipe.classes, parent),
+        threshold=0.5,
+        predicts_tumour=any(e.nuclei["tumour"].notna().any() for e in chain(*training.values())),
+        class_offsets=recipe.class_offsets,
+        tumour_offset=recipe.tumour_offset,
+        **settled,
+    )
+    course = PGTCourse(recipe, _crops(recipe, training))
+    torch.manual_seed(recipe.seed)
+    model = PGTModel(config, PGT(sizes, len(config.classes)))
+    if parent:
+        _inherit(model, parent)
+    elif recipe.backbone and not (folder / CHECKPOINT).exists():
+        load_backbone(model.net, recipe.backbone)
+    start = recipe.init or (f"timm's {recipe.backbone}" if recipe.backbone else "random weights")
+    model.net.to(device)
+    return _fit(model, course, start, training, validation, folder, progress)
+
+
+def train_micronet(
+    recipe: MicroNetRecipe, folder: Path, device: torch.device, progress: Progress
+) -> dict[str, Any]:
+    sizes = recipe.changed(MicroNetConfig())
+    training, validation = _load_sets(recipe)
+    for example in chain(*validation.values()):  # labels without outlines must fail now
+        read_instances(example)
+    parent = load_parent(recipe, MicroNetModel)
+    settled = _settle(recipe, training, validation, parent)
+    recipe = recipe.model_copy(update=settled)
+    config = MicroNetModelConfig(
+        network=parent.config.network if parent else sizes,
+        colors=choose_colours(recipe.classes, parent),
+        threshold=0.5,
+        **settled,
+    )
+    course = MicroNetCourse(recipe, _crops(recipe, training), list(chain(*training.values())))
+    torch.manual_seed(recipe.seed)
+    model = MicroNetModel(config, MicroNet(config.network, len(config.classes)))
+    if parent:
+        _inherit(model, parent)
+    model.net.to(device)
+    start = recipe.init or "random weights"
+    return _fit(model, course, start, training, validation, folder, progress)
+
+
+def _fit(
+    model: NucleusModel,
+    course: Course[Any],
+    start: str,
+    training: Sets,
+    validation: Sets,
+    folder: Path,
+    progress: Progress,
+) -> dict[str, Any]:
+    trainer = Trainer(model.net, course, folder / CHECKPOINT)
+    model = replace(model, net=trainer.average)
+
+    def validation_row() -> Row:
+        threshold, scores = validate(model, validation)
+        return {"threshold": threshold, "validation": scores}
+
+    trainer.run(
+        progress, "training", validation_row, lambda: write_history(folder, trainer.history)
+    )
+    last = trainer.history[-1]
+    kept = Model(model.config.model_copy(update={"threshold": last["threshold"]}), model.net)
+    card = nucleus_card(kept.config, course.steps, start, training, last["validation"])
+    return finish(folder, kept, course.recipe, card, trainer.history, last["validation"])
+
+
+def _inherit(model: Kind, parent: Kind) -> None:
+    if parent.config.classes == model.config.classes:
+        model.net.load_state_dict(parent.net.state_dict())
+    else:
+        model.net.adopt(parent.net)
+
+
+def _crops(recipe: Recipe, training: Sets) -> Crops:
+    return Crops(recipe.data, list(training.values()), recipe.classes, recipe.mpp)
+
+
+def _load_sets(recipe: Recipe) -> tuple[Sets, Sets]:
+    """Training and validation examples. With no val split anywhere, some images are held out."""
+    training: Sets = {}
+    validation: Sets = {}
+    folder_names = [Path(source.path).resolve().name for source in recipe.data]
+    for number, (source, name) in enumerate(zip(recipe.data, folder_names, strict=True), start=1):
+        name = name if folder_names.count(name) == 1 else f"{name} {number}"
+        layout, training[name] = find_layout(Path(source.path)), load_training_split(source)
+        if source.validates and "val" in layout.images:
+            validation[name] = load_examples(source, layout, "val")
+    if not validation:
+        rng = np.random.default_rng(recipe.seed)
+        for source, (name, examples) in zip(recipe.data, list(training.items()), strict=True):
+            if source.validates and len(examples) > 1:
+                shuffled = [examples[index] for index in rng.permutation(len(examples))]
+                held = max(1, round(HELD_OUT_SHARE * len(examples)))
+                validation[name], training[name] = shuffled[:held], shuffled[held:]
+    if not validation:
+        raise InputError("choosing the threshold needs a val split, or a second image to hold out")
+    return training, validation
+
+
+def _settle(
+    recipe: Recipe, training: Sets, validation: Sets, parent: Model | None
+) -> dict[str, Any]:
+    """What the data and the parent model decide."""
+    tables = [example.nuclei for example in chain(*training.values())]
+    if not any(map(len, tables)):
+        raise InputError("the training labels hold no nuclei")
+    classes = recipe.classes or class_names(tables) or ["nucleus"]
+    if parent and not recipe.classes and set(classes) == set(parent.config.classes):
+        classes = parent.config.classes
+    for example in chain(*validation.values()):  # a strange class must fail now, not in an hour
+        allowed_classes(example.nuclei, classes, example.labels)
+    return {"classes": classes, "mpp": parent.config.mpp if parent else recipe.mpp}

@@ -1,0 +1,1 @@
+"""Training and scoring i-ViT, on regions that have one label each."""
