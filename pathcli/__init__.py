@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pathcli.training.evaluation import evaluate
     from pathcli.training.run import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "InputError",
     "ModelError",

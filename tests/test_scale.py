@@ -38,13 +38,18 @@ def test_an_unclear_reading_is_refused(cli, monkeypatch, reading, cause):
     assert run.status == 1 and cause in run.err and "--mpp" in run.err
 
 
+def test_the_doubt_covers_the_reading(monkeypatch):
+    monkeypatch.setattr(scale, "read_scale", lambda _: 0.19)
+    assert scale.estimate_pixel_size(None).doubt == pytest.approx((0.76, 1.1))
+
+
 def test_the_reading_follows_the_scale(tmp_path):
     readings = []
-    for side in (256, 512, 1024):
+    for side in (600, 1200):
         Image.fromarray(sample_field()).resize((side, side)).save("roi.png")
         with open_slide(tmp_path / "roi.png") as slide:
             readings.append(scale.read_scale(slide))
-    assert -np.diff(np.log2(readings)) == pytest.approx([1, 1], abs=0.4)
+    assert np.log2(readings[0] / readings[1]) == pytest.approx(1, abs=0.35)
 
 
 @pytest.mark.parametrize("colour", [(242, 242, 242), (232, 175, 208)])

@@ -78,16 +78,16 @@ def test_transparent_pixels_are_glass():
 
 
 @pytest.mark.parametrize("dpi", [None, 72, 96, 300])
-def test_no_pixel_size_is_guessed(dpi):
+def test_a_screen_resolution_is_no_pixel_size(dpi):
     slide = view_of(draw_tissue(32, 32)[0], name="a.png", dpi=dpi and (dpi, dpi)).slide
     with pytest.raises(InputError, match="--mpp"):
         pixel_size(slide, None)
-    assert pixel_size(slide, 0.25, in_batch=True) == (0.25, 0.25, "flag")
+    assert pixel_size(slide, 0.25, in_batch=True) == PixelSize(0.25, 0.25, "flag")
 
 
 def test_the_flag_wins_alone_but_not_in_a_batch(slide):
     with open_slide(slide) as opened:
-        assert pixel_size(opened, None) == (0.5, 0.5, "file")
+        assert pixel_size(opened, None) == PixelSize(0.5, 0.5, "file")
         assert pixel_size(opened, 0.25).mpp == 0.25
         with pytest.raises(InputError, match=r"records 0\.5"):
             pixel_size(opened, 0.25, in_batch=True)

@@ -149,7 +149,7 @@ def test_a_wrong_recipe_stops_before_training(data, recipe, cause):
     assert not Path("m").exists()
 
 
-@pytest.mark.parametrize("path", (Path(__file__).parents[1] / "recipes").glob("*.toml"))
+@pytest.mark.parametrize("path", sorted((Path(__file__).parents[1] / "recipes").glob("*.toml")))
 def test_the_committed_recipes_are_valid(path):
     kind = {"pgt": PGTRecipe, "micronet": MicroNetRecipe, "ivit": IViTRecipe}[
         path.stem.split("-")[0]

@@ -98,6 +98,7 @@ class IViT(nn.Module):
         width, cells = config.width, window_px // GRID_PX + 2
         self.cnn = PatchCNN()
         self.from_patch = nn.Linear(PATCH_FEATURES, width)
+        nn.init.zeros_(self.from_patch.weight)  # pixels count only as far as training finds a use
         # Tables start at zero, so that a row which training never meets adds nothing.
         self.columns = nn.Parameter(torch.zeros(cells, width // 2))
         self.rows = nn.Parameter(torch.zeros(cells, width // 2))

@@ -20,10 +20,11 @@ from pathcli.slides.view import Box, View
 
 # The readings, in µm/px, that pass for 40x and for 20x.
 SNAPS = {0.25: (0.16, 0.32), 0.5: (0.385, 0.66)}
-ERROR = 1.11  # a reading's typical error, as a factor
+ERROR = 1.1  # the least doubt about a snapped size, as a factor; a farther reading widens it
 MOST_CROPS = 96
 SURVEY_PX = 1024
-LEAST_WEIGHT = 4.5  # pictures with nuclei reach 5 or more; overviews and bare tissue do not
+# Pictures with nuclei stay well within these; overviews and bare tissue do not.
+LEAST_WEIGHT, MOST_SPREAD_OCTAVES = 3.0, 0.35
 
 
 @contextmanager
@@ -39,10 +40,10 @@ def estimate_pixel_size(slide: Slide) -> PixelSize:
     reading = read_scale(slide)
     for mpp, (finest, coarsest) in SNAPS.items():
         if reading and finest <= reading <= coarsest:
-            doubt = min(reading / ERROR / mpp, 1), max(reading * ERROR / mpp, 1)
-            return PixelSize(mpp, mpp, "estimate", tuple(factor for factor in doubt if factor != 1))
+            doubt = min(reading / mpp, 1 / ERROR), max(reading / mpp, ERROR)
+            return PixelSize(mpp, mpp, "estimate", doubt)
     if reading is None:
-        seen = "it shows too little H&E tissue to estimate one"
+        seen = "it shows too few clear nuclei to estimate one, or is coarser than 20x"
     elif reading > SNAPS[0.5][1]:
         seen = f"it looks like about {reading:.1f} µm/px, coarser than 20x"
     else:
@@ -55,7 +56,7 @@ def estimate_pixel_size(slide: Slide) -> PixelSize:
 
 @torch.inference_mode()
 def read_scale(slide: Slide) -> float | None:
-    """µm/px, from crops of tissue at full and at half resolution."""
+    """µm/px, from crops of tissue at full and at half resolution; None if they do not agree."""
     native = View(slide, PixelSize(1, 1, "estimate"), 1)  # lengths are in pixels here
     survey = native.at(max(8, max(slide.size) / SURVEY_PX))
     tissue = np.argwhere(stained(survey.whole()))[:, ::-1].astype(float) * survey.scale
@@ -65,9 +66,11 @@ def read_scale(slide: Slide) -> float | None:
     crops = [torch.from_numpy(_crops(native.at(shrink), tissue)) for shrink in shrinks]
     octaves, weights = _ruler()(torch.cat(crops))
     octaves -= torch.tensor(np.log2(shrinks).repeat([len(own) for own in crops]))
-    if weights.max() < LEAST_WEIGHT:
+    shares = weights**2 / (weights**2).sum()
+    mean = shares @ octaves
+    if shares @ weights < LEAST_WEIGHT or shares @ (octaves - mean).abs() > MOST_SPREAD_OCTAVES:
         return None
-    return float(2 ** np.average(octaves, weights=weights**2))
+    return float(2**mean)
 
 
 def _crops(view: View, tissue: NDArray[np.float64]) -> NDArray[np.uint8]:

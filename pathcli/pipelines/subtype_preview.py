@@ -68,8 +68,8 @@ def _draw_attention(panel: SubFigure, axes: Axes, view: View, call: Call) -> Non
         shown = seen.nlargest(MOST_MARKS, "attention")[::-1]
         relative = shown["attention"] / seen["attention"].mean()
         x, y = (points_of(shown) / view.pixel_size[:2]).T
-        area = np.clip(20_000 / len(shown), 6, 45)
-        marks = axes.scatter(x, y, area, relative, cmap="viridis", edgecolors="black", lw=0.3)
+        area = np.clip(20_000 / len(shown), 6, 30) * relative.clip(upper=4)
+        marks = axes.scatter(x, y, area, relative, cmap="summer", edgecolors="black", lw=0.3)
         panel.colorbar(marks, label="attention, relative to the mean", shrink=0.5)
 
 

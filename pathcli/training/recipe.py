@@ -119,6 +119,7 @@ class Pretraining(Section, frozen=True):
 class IViTRecipe(Recipe, frozen=True):
     batch_size: PositiveInt = 8
     learning_rate: PositiveFloat = 1e-3
+    patch_learning_rate: PositiveFloat | None = None
     steps: PositiveInt = 500
     folds: int = Field(default=5, ge=2)  # for calibration, where the data has no val split
     stain_change: float = Field(default=1.5, ge=0, le=4)

@@ -54,6 +54,10 @@ class RegionCourse(Course[IViT]):
             )
         return digest.hexdigest()
 
+    def learning_rate(self, parameter_name: str) -> float:
+        of_patches = parameter_name.startswith(("cnn.", "from_patch."))
+        return (of_patches and self.recipe.patch_learning_rate) or self.recipe.learning_rate
+
     def _window(self, field: Field, rng: Random) -> Tokens:
         """Around a random nucleus, of any size that a region may be cut into."""
         recipe, selection, points = self.recipe, self.recipe.selection, points_of(field.chosen)
