@@ -20,7 +20,7 @@ from pathcli.cli.train import train
 from pathcli.errors import PathcliError, UsageError
 
 app = typer.Typer(
-    help="Find and type the nuclei of H&E slides, and subtype papillary RCC. For research use only.",
+    help="Find and type nuclei in H&E, and subtype papillary RCC. For research use only.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
