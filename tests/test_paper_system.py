@@ -46,49 +46,27 @@ def test_from_the_two_archives_to_a_call(cli):
     write_archives()
     # The paper's width would take an hour here; test_outlines.py builds it.
     Path("narrow.toml").write_text("batch_size = 1\nlearning_rate = 1e-2\nnetwork = { width = 4 }")
-    run = command("train micronet grading --recipe narrow.toml --steps 150 --out grader --json")
+    run = command("train micronet grading --recipe narrow.toml --steps 300 --out grader --json")
     assert json.loads(run.out)["classes"] == ["endothelial", "grade 2"]
-    scores = json.loads(cli(*["eval", "grading", "--model", "grader", "--json"]).out)
+    scores = json.loads(command("eval grading --model grader --json").out)
     assert scores["split"] == "test" and scores["outlines"]["pq"] > 0.6
     assert scores["gated"]["f_c"]["grade 2"] > 0.7
 
     image = next(Path("prcc/dataset/2").glob("*DX3*/*.png"))
-    assert (
-        command("detect", image, "--mpp", 0.25, "--model", "grader", "--out", "a.csv").status == 0
-    )
-    command(
-        "classify", image, "--mpp", 0.25, "--model", "grader", "--cells", "a.csv", "--out", "b.csv"
-    )
+    assert command("detect --mpp 0.25 --model grader --out a.csv", image).status == 0
+    command("classify --mpp 0.25 --model grader --cells a.csv --out b.csv", image)
     typed = pd.read_csv("b.csv")
     assert len(typed) > 40 and (typed["class"] == typed["input_class"]).all()
     assert np.allclose(typed["tumour_probability"], typed["p_grade 2"])
-    borrowed = json.loads(
-        command("subtype", image, "--mpp", 0.25, "--model", "grader", "--json").out
-    )
+    borrowed = json.loads(command("subtype --mpp 0.25 --model grader --json", image).out)
     assert borrowed["nuclei"] == (typed["class"] == "grade 2").sum()
     assert "not of grader" in borrowed["note"]
 
     recipe = RECIPES / "ivit-paper.toml"
-    run = cli(
-        *[
-            "train",
-            "ivit",
-            "prcc",
-            "--nuclei-model",
-            "grader",
-            "--steps",
-            "3",
-            "--out",
-            "full",
-            "--recipe",
-        ],
-        recipe,
-    )
+    run = command("train ivit prcc --nuclei-model grader --steps 3 --out full --recipe", recipe)
     assert run.status == 0 and "2 of the 2 test regions come from training patients" in run.err
     shutil.rmtree("grader")
-    call = json.loads(command("subtype", image, "--mpp", 0.25, "--model", "full", "--json").out)
+    call = json.loads(command("subtype --mpp 0.25 --model full --json", image).out)
     assert list(call["probabilities"]) == ["type 1", "type 2"]
     assert (call["nuclei_models"], call["nuclei"]) == (["grader"], borrowed["nuclei"])
-    assert (
-        json.loads(cli(*["eval", "prcc", "--model", "full", "--json"]).out)["by_region"]["n"] == 2
-    )
+    assert json.loads(command("eval prcc --model full --json").out)["by_region"]["n"] == 2

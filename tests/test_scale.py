@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from drawing import draw_tissue
 from PIL import Image
 
 import pathcli
@@ -45,8 +46,8 @@ def test_the_doubt_covers_the_reading(monkeypatch):
 
 def test_the_reading_follows_the_scale(tmp_path):
     readings = []
-    for side in (600, 1200):
-        Image.fromarray(sample_field()).resize((side, side)).save("roi.png")
+    for side in (400, 800):
+        Image.fromarray(draw_tissue(400, 400)[0]).resize((side, side)).save("roi.png")
         with open_slide(tmp_path / "roi.png") as slide:
             readings.append(scale.read_scale(slide))
     assert np.log2(readings[0] / readings[1]) == pytest.approx(1, abs=0.35)
