@@ -256,3 +256,10 @@ def test_a_set_of_nuclei_without_its_labels_is_not_taken_for_regions():
     save_region(Path("set/images/a.png"), "sparse", side=40)
     with pytest.raises(pathcli.InputError, match="no CSV or GeoJSON"):
         pathcli.evaluate("set", mpp=0.5)
+
+
+def test_it_trains_in_half_precision(net):
+    with torch.autocast("cpu", torch.bfloat16):
+        logits, _ = net.train()(tokens(7))
+    logits[0, 0].backward()
+    assert logits.dtype == torch.float32 and net.from_measurements.grad.isfinite().all()
