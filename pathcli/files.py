@@ -45,17 +45,18 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_csv(path: Path, table: "pd.DataFrame") -> None:
-    text = for_spreadsheet(table).to_csv(index=False, lineterminator="\n")
-    write_bytes(path, text.encode(errors="surrogateescape"))
+    write_bytes(path, csv_bytes(table))
 
 
-def for_spreadsheet(table: "pd.DataFrame") -> "pd.DataFrame":
+def csv_bytes(table: "pd.DataFrame", header: bool = True) -> bytes:
     import pandas as pd
 
     safe = table.copy(deep=False)
     for name in table.select_dtypes(exclude=["number", "bool"]):
         safe[name] = pd.Series(map(spreadsheet_text, table[name].tolist()), table.index, object)
-    return safe.rename(columns=spreadsheet_text)
+    safe = safe.rename(columns=spreadsheet_text)
+    text = safe.to_csv(header=header, index=False, lineterminator="\n")
+    return text.encode(errors="surrogateescape")
 
 
 def spreadsheet_text(value: Any) -> Any:

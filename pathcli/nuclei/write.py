@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import pandas as pd
 import shapely
 
-from pathcli.files import for_spreadsheet, replacing
+from pathcli.files import csv_bytes, replacing
 from pathcli.nuclei.table import OUTLINE, Colour
 
 FORMATS = ("geojson", "geojson.gz", "csv", "parquet")
@@ -56,8 +56,7 @@ def write_table(path: Path, chunks: Iterable[pd.DataFrame], members: Mapping[str
             _write_parquet(file, iter(chunks), members)
             return
         for index, chunk in enumerate(chunks):
-            text = for_spreadsheet(chunk).to_csv(header=not index, index=False, lineterminator="\n")
-            file.write(text.encode(errors="surrogateescape"))
+            file.write(csv_bytes(chunk, header=not index))
 
 
 def write_features(path: Path, features: Iterable[str], members: Mapping[str, Any]) -> None:

@@ -53,12 +53,9 @@ def check_threshold(threshold: float | None) -> None:
         raise UsageError(f"--threshold is a score from 0 to 1, not {threshold:g}")
 
 
-def run_stage(
-    view: View, area: Area, stage: Stage, threshold: float | None, progress: Progress
-) -> Tables:
+def run_stage(view: View, area: Area, stage: Stage, threshold: float, progress: Progress) -> Tables:
     """All that the stage can tell of an area's nuclei, tile by tile."""
     detector, outliner = stage
-    threshold = detector.config.threshold if threshold is None else threshold
     with closing(find_nuclei(view, area, detector, threshold, progress)) as found:
         if outliner is None:
             yield from found

@@ -36,7 +36,7 @@ class Found(NamedTuple):
 def examine(
     model: NucleusModel, images: NDArray[np.uint8], given: Sequence[Points] | None
 ) -> list[Found]:
-    """Each image's nuclei, however weak; or a row for each given point, in order."""
+    """Each image's nuclei, however weak. Rows for any given points come first, in order."""
     if isinstance(model, PGTModel):
         return _query(model, images, given)
     return [_segment(model, one, given[i] if given else None) for i, one in enumerate(images)]
@@ -70,13 +70,7 @@ def _query(
     )
     check_finite(model, features.centre_logits, *columns)
     arrays = [column.cpu().numpy() for column in columns[: 3 + config.predicts_tumour]]
-    found = [Found(*(x[index, : len(own)] for x in arrays)) for index, own in enumerate(queries)]
-    if given is None:
-        return found
-    return [
-        one.only(np.arange(len(own)))._replace(points=own)
-        for one, own in zip(found, given, strict=True)
-    ]
+    return [Found(*(x[index, : len(own)] for x in arrays)) for index, own in enumerate(queries)]
 
 
 def _segment(model: MicroNetModel, pixels: NDArray[np.uint8], seeds: Points | None) -> Found:

@@ -185,10 +185,11 @@ def _draw_outlines(
     axes: Axes, box: Box, run: Run, nuclei: pd.DataFrame, colours: Mapping[str, str]
 ) -> None:
     """Traced again, since a whole slide's outlines are too many to keep for four close-ups."""
+    if run.outliner is None:
+        return
     view, reach = run.view, 2 * LONGEST_UM / run.view.mpp
     placed = points_of(nuclei) / view.scale
     near = nuclei[((placed + reach >= box[:2]) & (placed - reach < box[2:])).all(axis=1)]
-    if run.outliner:
-        traced = pd.concat(examine_nuclei(view, points_of(near), run.outliner, no_progress, ""))
-        rings = [shapely.get_coordinates(s) / view.scale for s in traced[OUTLINE].sort_index()]
-        axes.add_collection(LineCollection(rings, colors=[colours[c] for c in near["class"]]))
+    traced = pd.concat(examine_nuclei(view, points_of(near), run.outliner, no_progress, ""))
+    rings = [shapely.get_coordinates(s) / view.scale for s in traced[OUTLINE].sort_index()]
+    axes.add_collection(LineCollection(rings, colors=[colours[c] for c in near["class"]]))

@@ -11,7 +11,6 @@ from pathcli.errors import InputError
 from pathcli.nuclei.geojson import class_of, load_geojson, object_type, shape_of
 from pathcli.nuclei.read import reading
 from pathcli.nuclei.table import Points
-from pathcli.slides.view import View
 
 NOT_DRAWN = ("detection", "cell", "tile")
 ROI_SUFFIXES = (".geojson", ".geojson.gz", ".json")
@@ -26,10 +25,9 @@ class Annotation(NamedTuple):
 class Drawn:
     """The area within any of some annotations."""
 
-    def __init__(self, annotations: list[Annotation], view: View) -> None:
+    def __init__(self, annotations: list[Annotation]) -> None:
         self.shape = shapely.union_all([annotation.shape for annotation in annotations])
         shapely.prepare(self.shape)
-        self.area_mm2: float = self.shape.area * view.pixel_size.x * view.pixel_size.y / 1e6
 
     def contains(self, points: Points) -> NDArray[np.bool_]:
         return shapely.intersects_xy(self.shape, points)

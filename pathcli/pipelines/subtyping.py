@@ -71,12 +71,12 @@ def call_slide(view: View, model: IViTModel, roi: PathLike | None, progress: Pro
     slide, config = view.slide, model.config
     drawn = read_annotations(roi_file(Path(roi), slide.path), slide.size) if roi else []
     tissue = find_tissue(view)
-    nuclei = measure_nuclei(view, Drawn(drawn, view) if drawn else tissue, model.stage, progress)
+    nuclei = measure_nuclei(view, Drawn(drawn) if drawn else tissue, model.stage, progress)
     annotations = drawn or [Annotation("", "", shapely.box(0, 0, *slide.size))]
 
     def read(some: list[Annotation]) -> tuple[list[Evidence], pd.DataFrame]:
         """The evidence at the pixel size and at both ends of its error, and the kept nuclei."""
-        size, own = view.pixel_size, nuclei[Drawn(some, view).contains(points_of(nuclei))]
+        size, own = view.pixel_size, nuclei[Drawn(some).contains(points_of(nuclei))]
         chosen = choose_nuclei(own, size[:2], config.nucleus_grades, config.selection)
         logits, attention = weigh(model, view, chosen, progress)
         doubted = [weigh(model, view.stretched(f), resized(chosen, f))[0] for f in size.doubt]

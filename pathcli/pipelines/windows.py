@@ -39,7 +39,7 @@ class Evidence(NamedTuple):
 
 
 def measure_nuclei(view: View, area: Area, stage: Stage, progress: Progress) -> pd.DataFrame:
-    with closing(run_stage(view, area, stage, None, progress)) as tables:
+    with closing(run_stage(view, area, stage, stage.detector.config.threshold, progress)) as tables:
         return pd.concat((table.drop(columns=OUTLINE) for table in tables), ignore_index=True)
 
 

@@ -17,9 +17,6 @@ TILE_PX = 576
 class Area(Protocol):
     """The part of a slide to analyse, in slide pixels."""
 
-    @property
-    def area_mm2(self) -> float: ...
-
     def contains(self, points: NDArray[np.float64]) -> NDArray[np.bool_]: ...
 
     def touches(self, corners: NDArray[np.float64]) -> bool: ...

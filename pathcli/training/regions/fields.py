@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +16,7 @@ from pathcli.errors import InputError
 from pathcli.files import replacing
 from pathcli.model import IViTModel, Stage
 from pathcli.nuclei import outlines
-from pathcli.nuclei.published import load_mat
-from pathcli.nuclei.read import read_nuclei, reading
+from pathcli.nuclei.read import read_nuclei
 from pathcli.nuclei.table import points_of
 from pathcli.nuclei.tokens import choose_nuclei
 from pathcli.pipelines.windows import Evidence, measure_nuclei, weigh
@@ -26,6 +25,7 @@ from pathcli.slides.pixel_size import PixelSize, pixel_size
 from pathcli.slides.slide import PlainImage, Slide, open_slide
 from pathcli.slides.tissue import find_tissue
 from pathcli.slides.view import View
+from pathcli.training.examples import Example, read_instances
 from pathcli.training.regions.layouts import Region
 
 HELD_PIXELS = 500_000_000  # images past this are read again for each window
@@ -62,15 +62,19 @@ def load_fields(regions: Sequence[Region], model: IViTModel, progress: Progress)
         )
     progress("finding nuclei", 0, len(regions))
     for region in regions:
-        with open_slide(region.image) as slide, region.image.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        with ExitStack() as stack:
+            slide = stack.enter_context(open_slide(region.image))
+            with region.image.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
             view = View(slide, pixel_size(slide, region.mpp, in_batch=True), config.mpp)
             if region.masks and config.nucleus_grades:
                 nuclei = _from_masks(region.masks, view)
             else:
                 nuclei = _cached_nuclei(view, digest, model.stage)
             room -= slide.size[0] * slide.size[1]
-        held = open_slide(region.image) if isinstance(slide, PlainImage) and room > 0 else None
+            held = slide if isinstance(slide, PlainImage) and room > 0 else None
+            if held:
+                stack.pop_all()  # it stays open, and is not decoded again
         size, label = view.pixel_size, numbers[region.label.casefold()]
         chosen = choose_nuclei(nuclei, size[:2], config.nucleus_grades, config.selection)
         fields.append(Field(region, label, digest, size, chosen, len(nuclei), held))
@@ -96,10 +100,7 @@ def _cached_nuclei(view: View, digest: str, stage: Stage) -> pd.DataFrame:
 def _from_masks(path: Path, view: View) -> pd.DataFrame:
     """The archive's own nuclei, measured as a grader's would be."""
     nuclei, size = read_nuclei(path), view.pixel_size
-    with reading(path):
-        mask = load_mat(path)["inst_map"]
-        if mask.shape[::-1] != view.slide.size:
-            raise ValueError(f"its mask is not the size of {view.slide.path}")
+    mask = read_instances(Example(view.slide.path, view.slide.size, size, path, nuclei))
     rays = outlines.trace(outlines.erode(mask).astype(np.float32), points_of(nuclei), size.mpp)
     return nuclei.assign(**outlines.measure(rays[..., None] * outlines.DIRECTIONS * size[:2]))
 
