@@ -12,7 +12,7 @@ from PIL import Image
 
 from pathcli import InputError
 from pathcli.pipelines.scale import estimate_pixel_size
-from pathcli.slides.slide import open_slide
+from pathcli.slides.opening import open_slide
 from pathcli.training.layouts import find_layout
 
 SETS = {"brca-m2c": 0.5, "consep-40x": 0.25, "monuseg": 0.25, "ocelot": 0.5}

@@ -27,8 +27,8 @@ def write_slide(path, area_mm2, images):
     import numpy as np
     from PIL import Image
 
+    from pathcli.slides.opening import list_slides
     from pathcli.slides.sample import sample_field, write_pyramid
-    from pathcli.slides.slide import list_slides
 
     fields = (
         [Image.open(p) for p in list_slides(images)]

@@ -7,8 +7,8 @@ from pathcli.errors import InputError, ModelError, PathcliError, UsageError
 
 if TYPE_CHECKING:
     from pathcli.model import load_model
-    from pathcli.pipelines.batch import detect_to_files
     from pathcli.pipelines.classification import classify, classify_to_files
+    from pathcli.pipelines.detect_batch import detect_to_files
     from pathcli.pipelines.detection import detect
     from pathcli.pipelines.subtype_batch import subtype_to_files
     from pathcli.pipelines.subtyping import subtype
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pathcli.training.evaluation import evaluate
     from pathcli.training.run import train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "InputError",
     "ModelError",
@@ -39,7 +39,7 @@ _MODULES = {
     "classify": "pipelines.classification",
     "classify_to_files": "pipelines.classification",
     "detect": "pipelines.detection",
-    "detect_to_files": "pipelines.batch",
+    "detect_to_files": "pipelines.detect_batch",
     "evaluate": "training.evaluation",
     "load_model": "model",
     "subtype": "pipelines.subtyping",

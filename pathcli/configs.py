@@ -3,25 +3,34 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    NegativeFloat,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from pathcli.nets.ivit import IViT, IViTConfig
 from pathcli.nets.micronet import MicroNetConfig
 from pathcli.nets.pgt.config import PGTConfig
 from pathcli.nuclei.tokens import Selection
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Byte = Annotated[int, Field(ge=0, le=255)]
 
 
 class ModelConfig(BaseModel, frozen=True, allow_inf_nan=False):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     architecture: Literal["pgt", "micronet", "ivit"] = "pgt"
     classes: list[str] = Field(min_length=1)
     colors: list[tuple[Byte, Byte, Byte]]
     mpp: float = Field(ge=0.05, le=2)
     threshold: float = Field(ge=0, le=1)
+    weights_sha256: str | None = None  # set when it is saved; version 1 has none
 
     @model_validator(mode="after")
     def _check_classes(self) -> Self:
@@ -46,6 +55,8 @@ class PGTModelConfig(ModelConfig, frozen=True):
     predicts_tumour: bool
     class_offsets: dict[str, float] = Field(default_factory=dict)  # added to the logits
     tumour_offset: float = 0.0
+    # By layer, for 8-bit arithmetic. Without them the network runs in float32.
+    input_ranges: dict[str, tuple[NegativeFloat, PositiveFloat]] = Field(default_factory=dict)
 
     @property
     def tells_tumour(self) -> bool:

@@ -23,7 +23,7 @@ class ModelError(PathcliError):
 
 
 def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def describe_invalid(error: "ValidationError") -> str:

@@ -1,5 +1,6 @@
 """Writing files so that a reader never sees half of one."""
 
+import hashlib
 import json
 import os
 import re
@@ -13,12 +14,27 @@ if TYPE_CHECKING:
     import pandas as pd
 
 PathLike = str | os.PathLike[str]
+END_BYTES = 1 << 16
 FORMULA_START = r"[=+\-@\t\r]"
 _FORMULA = re.compile(rf"(?![-+][\d.,]+([eE][-+]?\d+)?\Z){FORMULA_START}")  # -1.5 is a number
 
 
 def as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+
+
+def fingerprint(path: Path) -> str:
+    """A hash of the file's size and its two ends."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(END_BYTES)
+        file.seek(max(0, size - END_BYTES))
+        return hashlib.sha256(b"%d" % size + start + file.read()).hexdigest()
+
+
+def stamp(path: Path) -> str:
+    """Changes when the file does, without all of it being read."""
+    return f"{fingerprint(path)} {path.stat().st_mtime_ns}"
 
 
 @contextmanager

@@ -3,8 +3,9 @@
 import hashlib
 import json
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import safetensors.torch
 import torch
@@ -22,6 +23,7 @@ from pathcli.errors import ModelError, UsageError, describe_invalid, first_line
 from pathcli.files import PathLike, write_bytes, write_json
 from pathcli.nets.ivit import IViT
 from pathcli.nets.micronet import MicroNet
+from pathcli.nets.pgt import int8
 from pathcli.nets.pgt.model import PGT
 from pathcli.runtime import choose_device
 
@@ -46,6 +48,11 @@ class Model:
     def palette(self) -> dict[str, tuple[int, int, int]]:
         return dict(zip(self.config.classes, self.config.colors, strict=True))
 
+    @cached_property
+    def optimised(self) -> Self:
+        """What runs on tiles: the same model, in the form that is fastest on its device."""
+        return self
+
     @property
     def part(self) -> Part:
         return Part(name=Path(self.name).name, sha256=self.sha256)
@@ -57,14 +64,21 @@ class Model:
             name: (tensor.half() if name in learnt else tensor).cpu().contiguous()
             for name, tensor in self.net.state_dict().items()
         }
-        write_bytes(folder / WEIGHTS, safetensors.torch.save(weights))
-        write_json(folder / CONFIG, self.config.model_dump())
+        write_bytes(folder / WEIGHTS, data := safetensors.torch.save(weights))
+        saved = {"format_version": FORMAT_VERSION, "weights_sha256": _hash(data)}
+        write_json(folder / CONFIG, self.config.model_dump() | saved)
 
 
 @dataclass(frozen=True)
 class PGTModel(Model):
     config: PGTModelConfig
     net: PGT
+
+    @cached_property
+    def optimised(self) -> Self:
+        if self.device.type == "cpu" and self.config.input_ranges and int8.is_available():
+            return replace(self, net=int8.quantised(self.net, self.config.input_ranges))
+        return self
 
 
 @dataclass(frozen=True)
@@ -103,7 +117,7 @@ def load_model(model: PathLike | Model | None = None, device: str = "auto") -> M
         if fields["format_version"] > FORMAT_VERSION:
             raise ModelError(f"model {name} comes from a later release; upgrade pathcli")
         blank = _build(fields, folder, device)
-        blank.net.load_state_dict(safetensors.torch.load(weights))
+        blank.net.load_state_dict(tensors := safetensors.torch.load(weights))
     except ValidationError as error:
         raise ModelError(f"{folder / CONFIG} is not valid: {describe_invalid(error)}") from error
     except RuntimeError as error:
@@ -113,9 +127,12 @@ def load_model(model: PathLike | Model | None = None, device: str = "auto") -> M
             f"model {name} needs a whole {CONFIG} and {WEIGHTS}, as `pathcli train` writes them "
             f"({error})"
         ) from error
+    if blank.config.weights_sha256 not in (None, _hash(weights)):
+        raise ModelError(f"model {name}: {WEIGHTS} is damaged, or another model's; copy it again")
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise ModelError(f"model {name}: {WEIGHTS} holds numbers that are not finite")
     blank.net.to(target).eval()
-    sha256 = hashlib.sha256(config_bytes + weights).hexdigest()
-    return replace(blank, name=name, sha256=sha256, folder=folder)
+    return replace(blank, name=name, sha256=_hash(config_bytes + weights), folder=folder)
 
 
 def load_nucleus_model(model: PathLike | Model | None, device: str) -> NucleusModel:
@@ -139,11 +156,30 @@ def load_stage(model: PathLike | Model | None, device: str, outlines: PathLike |
     return Stage(detector, outliner)
 
 
+def reference_to(model: PathLike | Model) -> str:
+    """How a process with another current folder finds the same model."""
+    name = model.name if isinstance(model, Model) else str(model)
+    if name.startswith("hf://") or name in _shipped_names():
+        return name
+    return str((model.folder if isinstance(model, Model) else Path(name)).absolute())
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _shipped_names() -> list[str]:
+    return sorted(path.parent.name for path in SHIPPED.glob(f"*/{CONFIG}"))
+
+
 def _build(fields: dict[str, object], folder: Path, device: str) -> Model:
     match ModelConfig.model_validate(fields).architecture:
         case "pgt":
             pgt = PGTModelConfig.model_validate(fields)
-            return PGTModel(pgt, PGT(pgt.network, len(pgt.classes)))
+            finder = PGT(pgt.network, len(pgt.classes))
+            if strange := set(pgt.input_ranges) - set(int8.dense_layers(finder).values()):
+                raise ValueError(f"it has no dense layer {strange.pop()}")
+            return PGTModel(pgt, finder)
         case "micronet":
             micro = MicroNetModelConfig.model_validate(fields)
             return MicroNetModel(micro, MicroNet(micro.network, len(micro.classes)))
@@ -190,7 +226,7 @@ def _locate(name: str) -> Path:
             raise ModelError(
                 f"cannot download {name}; check the id and the network ({reason})"
             ) from error
-    shipped = sorted(path.parent.name for path in SHIPPED.glob(f"*/{CONFIG}"))
+    shipped = _shipped_names()
     if name in shipped:
         return SHIPPED / name
     if not Path(name).is_dir():

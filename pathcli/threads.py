@@ -5,10 +5,12 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+CGROUP = Path("/sys/fs/cgroup")
+QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # versions 2 and 1
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -19,11 +21,12 @@ def usable_cores() -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    try:
-        quota, period = map(int, CPU_QUOTA.read_text().split())
-    except (OSError, ValueError):  # no such file, or "max"
-        return cores
-    return min(cores, math.ceil(quota / period))
+    for names in QUOTA_FILES:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            quota, period = (int(n) for name in names for n in (CGROUP / name).read_text().split())
+            if quota > 0:
+                return min(cores, math.ceil(quota / period))
+    return cores
 
 
 def network_threads() -> int:

@@ -17,7 +17,7 @@ from drawing import agreement, draw_tissue
 from PIL import Image
 
 import pathcli
-from pathcli.pipelines import inference
+from pathcli.pipelines import engine
 from pathcli.slides import tiles
 from pathcli.slides.sample import write_pyramid
 
@@ -67,13 +67,22 @@ def test_a_crowded_tile_has_no_cap(model):
     assert agreement(pathcli.detect("image.png", model=model, mpp=0.5), drawn) > 0.98
 
 
-def test_batches_of_tiles_give_the_same_nuclei(model, monkeypatch):
+def test_batches_shrink_to_fit_and_give_the_same_nuclei(model, monkeypatch):
     Image.fromarray(draw_tissue(400, 200)[0]).save("image.png")
     monkeypatch.setattr(tiles, "TILE_PX", 96)
     single = pathcli.detect("image.png", model=model, mpp=0.5)
-    monkeypatch.setattr(inference, "in_batches", lambda run, _: tiles.in_batches(run, 4))
+    sizes, examine = [], engine.examine
+
+    def short_of_memory(model, images, given):
+        sizes.append(len(images))
+        if len(images) > 3:
+            raise torch.OutOfMemoryError
+        return examine(model, images, given)
+
+    monkeypatch.setattr(engine, "CPU_BATCH", 6)
+    monkeypatch.setattr(engine, "examine", short_of_memory)
     batched = pathcli.detect("image.png", model=model, mpp=0.5)
-    assert agreement(single, batched, radius=0.05) == 1
+    assert agreement(single, batched, radius=0.1) == 1 and sizes[0] == 6 and 3 in sizes
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

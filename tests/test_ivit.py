@@ -15,8 +15,8 @@ import pathcli
 from pathcli.nets.ivit import IViT, IViTConfig, Tokens
 from pathcli.nuclei.tokens import Selection, choose_nuclei, in_windows
 from pathcli.pipelines.windows import Evidence, read_patches
+from pathcli.slides.opening import open_slide
 from pathcli.slides.pixel_size import PixelSize
-from pathcli.slides.slide import open_slide
 from pathcli.slides.view import View
 from pathcli.training.recipe import Source
 from pathcli.training.regions import fields, fitting

@@ -3,6 +3,7 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
+from pathcli.nuclei import matching
 from pathcli.nuclei.matching import match_gated, match_paper
 from pathcli.nuclei.seams import Seams
 
@@ -42,3 +43,10 @@ def test_tiles_that_disagree_slightly_report_each_nucleus_once(seed):
             placed = nuclei[seen] + rng.uniform(-1.5, 1.5, (len(seen), 2))
             reported += seen[seams.claim(placed, (left, top, left + 50, top + 50))].tolist()
     assert sorted(reported) == list(range(len(nuclei)))
+
+
+def test_solving_clusters_apart_gives_the_same_matching(monkeypatch):
+    first, second = np.random.default_rng(0).uniform(0, 100, (2, 600, 2))
+    together = match_gated(first, second, 3)
+    monkeypatch.setattr(matching, "GROUP_PAIRS", 20)
+    assert sorted(match_gated(first, second, 3).tolist()) == sorted(together.tolist())

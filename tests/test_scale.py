@@ -8,8 +8,8 @@ from PIL import Image
 
 import pathcli
 from pathcli.pipelines import scale
+from pathcli.slides.opening import open_slide
 from pathcli.slides.sample import sample_field
-from pathcli.slides.slide import open_slide
 
 
 def estimate(path):

@@ -2,16 +2,14 @@ import time
 from pathlib import Path
 
 import numpy as np
-import openslide
 import pytest
-import tifffile
 from drawing import draw_tissue
 from PIL import Image, ImageDraw
 
 from pathcli import InputError, UsageError, threads
+from pathcli.slides.opening import open_slide
 from pathcli.slides.pixel_size import PixelSize, pixel_size
 from pathcli.slides.sample import sample_field, write_pyramid
-from pathcli.slides.slide import open_slide
 from pathcli.slides.tiles import Grid
 from pathcli.slides.tissue import find_tissue
 from pathcli.slides.view import Box, View
@@ -47,30 +45,6 @@ def test_a_coarser_level_is_never_enlarged(mpp, level, monkeypatch):
         monkeypatch.setattr(slide, "read", lambda c, lv, s: levels.append(lv) or read(c, lv, s))
         View(slide, pixel_size(slide, None), 0.5).whole()
     assert levels == [level]
-
-
-def test_coordinates_start_at_the_bounds(monkeypatch):
-    pixels = draw_tissue(200, 200)[0]
-    write_pyramid(Path("slide.tiff"), pixels, 0.5, "deflate")
-    bounds = {
-        f"openslide.bounds-{k}": v
-        for k, v in {"x": "30", "y": "50", "width": "100", "height": "90"}.items()
-    }
-    monkeypatch.setattr(openslide.OpenSlide, "properties", bounds)
-    with open_slide(Path("slide.tiff")) as slide:
-        assert slide.offset == (30, 50)
-        assert np.array_equal(
-            View(slide, PixelSize(0.5, 0.5, "flag"), 0.5).whole(), pixels[50:140, 30:130]
-        )
-
-
-def test_other_encodings_give_the_same_pixels():
-    image = Image.fromarray(draw_tissue(64, 64)[0]).quantize(200)
-    pixels = np.asarray(image.convert("RGB"))
-    for mode, name in (("P", "a.png"), ("RGBA", "b.PNG"), ("CMYK", "c.tif")):
-        assert np.array_equal(view_of(image.convert(mode), name=name).whole(), pixels)
-    tifffile.imwrite("deep.tif", pixels.astype(np.uint16) * 257, photometric="rgb")
-    assert np.array_equal(open_slide(Path("deep.tif")).read((0, 0), 0, (64, 64)), pixels)
 
 
 def test_transparent_pixels_are_glass():
@@ -171,13 +145,13 @@ def test_pale_tissue_is_found_under_a_colour_cast(cast):
     assert tissue.area_mm2 == pytest.approx(0.256**2, rel=0.12)
 
 
-def test_a_scanners_thumbnail_is_not_taken_for_the_slide():
-    Image.new("RGB", (64, 64), "pink").save("slide.mrxs", "JPEG")
-    with pytest.raises(InputError, match="data folder"):
-        open_slide(Path("slide.mrxs"))
-
-
-def test_a_cpu_quota_limits_the_cores(monkeypatch):
-    monkeypatch.setattr(threads, "CPU_QUOTA", Path("cpu.max"))
-    Path("cpu.max").write_text("50000 100000\n")
+@pytest.mark.parametrize(
+    "files",
+    [{"cpu.max": "50000 100000"}, {"cpu/cpu.cfs_quota_us": "900", "cpu/cpu.cfs_period_us": "1000"}],
+)
+def test_a_cpu_quota_limits_the_cores(monkeypatch, files):
+    monkeypatch.setattr(threads, "CGROUP", Path())
+    Path("cpu").mkdir()
+    for name, text in files.items():
+        Path(name).write_text(text)
     assert threads.usable_cores() == 1

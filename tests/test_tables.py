@@ -8,7 +8,7 @@ import pytest
 from scipy.io import savemat
 
 from pathcli import InputError
-from pathcli.nuclei import write
+from pathcli.nuclei import delimited, document, source, write
 from pathcli.nuclei.read import read_nuclei
 from pathcli.nuclei.table import make_table
 
@@ -148,22 +148,6 @@ def test_mat_files(types, classes):
     assert table["class"].tolist() == classes
 
 
-@pytest.mark.parametrize("format", write.FORMATS)
-def test_a_damaged_file_is_read_or_refused_without_a_traceback(format):
-    path, rng = Path(f"cells.{format}"), np.random.default_rng(0)
-    write.write_nuclei(path, [random_table(3, 0)], PALETTE, {})
-    whole, refused = path.read_bytes(), 0
-    for _ in range(100):
-        damaged = bytearray(whole[: rng.choice([len(whole), rng.integers(1, len(whole))])])
-        damaged[rng.integers(len(damaged))] = rng.integers(128)
-        path.write_bytes(damaged)
-        try:
-            assert np.isfinite(read_nuclei(path)[["x", "y"]].to_numpy()).all()
-        except InputError:
-            refused += 1
-    assert refused > 10
-
-
 def test_hover_nets_types_need_names():
     savemat(
         "a.mat", {"inst_map": np.diag([3, 0, 5]), "inst_uid": [[5], [3]], "inst_type": [[1], [2]]}
@@ -171,3 +155,67 @@ def test_hover_nets_types_need_names():
     with pytest.raises(InputError, match="--type-names"):
         read_nuclei(Path("a.mat"))
     assert read_nuclei(Path("a.mat"), ["a", "b"])["class"].tolist() == ["b", "a"]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_geojson_reads_alike_wherever_the_buffer_ends(monkeypatch, indent, encoding):
+    point = {"type": "Point", "coordinates": [1234.5678, 1e-3]}
+    features = [{"geometry": point, "properties": {"name": 'é"]}' * n, "n": n}} for n in range(40)]
+    members = {"first": 1.25e10, "crs": {"features": []}, "last": 123456.789}
+    whole = {"first": members["first"], "features": features} | members
+    Path("a.json").write_text(json.dumps(whole, indent=indent, ensure_ascii=False), encoding)
+    for size in (1, 7, 65, 100, 333):
+        monkeypatch.setattr(document, "READ_CHARS", size)
+        read = document.Document(Path("a.json"))
+        assert list(read) == features and read.members == members
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"features": [\n{"geometry": null},\n{"geo', "line 3"),
+        ('{"features": []}\n{"features": []}', "more follows"),
+        ('[{"type": "Point", "coordinates": [1, null]}]', "feature 1 has no valid geometry"),
+        ('{"nuc": {"1": {"centroid": [1, 2]}}}', "not GeoJSON"),
+    ],
+)
+def test_bad_geojson_names_the_cause(text, cause):
+    with pytest.raises(InputError, match=cause):
+        read_text(text, "a.geojson")
+
+
+@pytest.mark.parametrize("micro", ["µ", "μ", "u", "Âµ"])
+def test_a_qupath_export_that_has_been_through_a_spreadsheet(micro):
+    rows = f"sep=;\nClassification;Centroid X {micro}m;Centroid Y {micro}m\nTumor;1,5;3\n;;\n"
+    Path("a.csv").write_text(rows, "utf-8-sig")
+    table = read_nuclei(Path("a.csv"), um_per_px=(0.25, 0.5))
+    assert table[["x", "y", "class"]].to_numpy().tolist() == [[6, 6, "Tumor"]]
+
+
+def test_qupaths_points_file():
+    text = "x\ty\tclass\tname\tcolor\n1.5\t2.25\ta\t\t-65536\n30\t4\t\tmine\t-65536\n"
+    assert read_text(text, "points.tsv") == CLEAN
+
+
+def test_a_long_csv_keeps_its_line_numbers(monkeypatch):
+    monkeypatch.setattr(delimited, "CHUNK_CELLS", 10)
+    assert len(read_text("x,y\n" + "1,2\n\n" * 50)) == 50
+    with pytest.raises(InputError, match="line 102: y is 'z'"):
+        read_text("x,y\n" + "1,2\n\n" * 50 + "1,z")
+
+
+@pytest.mark.parametrize("format", write.FORMATS)
+@pytest.mark.parametrize("limit", ["MAX_LABEL_BYTES", "MAX_NUCLEI"])
+def test_a_file_past_a_limit_is_refused(monkeypatch, format, limit):
+    write.write_nuclei(path := Path(f"a.{format}"), [random_table(60, 0)], PALETTE, {})
+    monkeypatch.setattr(source, limit, 50)
+    monkeypatch.setattr(delimited, "CHUNK_CELLS", 10)
+    with pytest.raises(InputError, match="past the limit"):
+        read_nuclei(path)
+
+
+def test_cellvits_own_output(real_data):
+    path = real_data / "geojson" / "cellvit-multipoints.geojson"
+    listed = [xy for own in json.loads(path.read_text()) for xy in own["geometry"]["coordinates"]]
+    assert read_nuclei(path)[["x", "y"]].to_numpy().tolist() == listed

@@ -13,6 +13,7 @@ def detect(
     inputs: options.Inputs,
     out: options.Out = None,
     format: options.Format = None,
+    roi: options.Roi = None,
     outlines: Annotated[
         bool, Option("--outlines", help="Give each nucleus a polygon and measurements.")
     ] = False,
@@ -21,7 +22,10 @@ def detect(
     outliner: options.Outliner = None,
     mpp: options.Mpp = None,
     threshold: options.Threshold = None,
+    no_mask: options.NoMask = False,
+    force: options.Force = False,
     device: options.Device = "auto",
+    scheduler: options.Scheduler = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
@@ -31,12 +35,17 @@ def detect(
             inputs,
             out,
             format=format,
+            roi=roi,
             outlines=outliner or outlines,
             preview=preview,
             model=model,
             mpp=mpp,
             threshold=threshold,
+            mask=not no_mask,
+            force=force,
             device=device,
+            scheduler=scheduler,
+            all_gpus=True,
             progress=progress,
             on_report=announcer(json, quiet),
         )

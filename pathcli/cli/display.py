@@ -51,6 +51,8 @@ def announcer(json: bool, quiet: bool) -> Callable[[dict[str, Any]], None]:
                 f"{report['input']}: no pixel size is recorded; estimated {report['mpp']:g} µm/px "
                 "from the picture (--mpp sets it)"
             )
+        if report.get("skipped") and not quiet:
+            say(f"{report['input']}: already done with these settings (--force does it again)")
         if report.get("tissue_mm2") == 0 and not quiet:
             say(f"{report['input']}: found no H&E tissue")
         if json:
@@ -71,12 +73,17 @@ def conclude(
 
 
 def print_counts(reports: list[dict[str, Any]]) -> None:
-    def row(report: dict[str, Any]) -> list[str]:
-        counts = (f"{count:,}" for count in (report["nuclei"], *report["counts"].values()))
-        return [report["input"], *counts, f"{report['tissue_mm2']:.3f}", report["output"]]
+    def row(name: str, own: dict[str, Any], area_mm2: float, output: str) -> list[str]:
+        counts = (f"{count:,}" for count in (own["nuclei"], *own["counts"].values()))
+        density = f"{own['nuclei'] / area_mm2:,.0f}" if area_mm2 and "cells" not in own else "-"
+        return [name, *counts, f"{area_mm2:.3f}", density, output]
 
-    header = ["input", "nuclei", *reports[0]["counts"], "tissue mm²", "output"]
-    print_table(header, map(row, reports))
+    rows = []
+    for report in reports:
+        rows.append(row(report["input"], report, report["tissue_mm2"], report["output"]))
+        regions = report.get("regions", ())
+        rows += [row(f"  {own['region']}", own, own["area_mm2"], "") for own in regions]
+    print_table(["input", "nuclei", *reports[0]["counts"], "mm²", "per mm²", "output"], rows)
 
 
 def figure(score: float | None) -> str:

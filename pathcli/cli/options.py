@@ -9,7 +9,9 @@ from pathcli.errors import UsageError
 
 MODEL_HELP = "A shipped name, a model folder or hf://owner/repo."
 
-Inputs = Annotated[list[Path], Argument(help="Slides, images, or folders of them.", readable=False)]
+Inputs = Annotated[
+    list[Path], Argument(help="Slides, images, folders of them, or .txt lists.", readable=False)
+]
 Out = Annotated[
     Path | None,
     Option(
@@ -40,6 +42,14 @@ Mpp = Annotated[
 ]
 Threshold = Annotated[
     float | None, Option(help="The lowest score kept, 0 to 1.", show_default="the model's own")
+]
+Roi = Annotated[
+    Path | None, Option(help="Only within these QuPath annotations; or a folder of STEM.geojson.")
+]
+NoMask = Annotated[bool, Option("--no-mask", help="Analyse the whole image, not only its tissue.")]
+Force = Annotated[bool, Option("--force", help="Do finished inputs again.")]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Send the slides to this Dask scheduler.")
 ]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]

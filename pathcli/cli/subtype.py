@@ -15,15 +15,16 @@ def subtype(
     out: Annotated[
         Path | None, Option(help="One .csv, .parquet or .geojson file for all inputs, or a folder.")
     ] = None,
-    roi: Annotated[
-        Path | None, Option(help="QuPath annotations of the tumour, or a folder of STEM.geojson.")
-    ] = None,
+    roi: options.Roi = None,
     preview: Annotated[
         bool, Option("--preview", help="Also draw STEM.subtype.preview.png.")
     ] = False,
     model: Annotated[str | None, Option(help=options.MODEL_HELP, show_default="ivit-prcc")] = None,
     mpp: options.Mpp = None,
+    no_mask: options.NoMask = False,
+    force: options.Force = False,
     device: options.Device = "auto",
+    scheduler: options.Scheduler = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
@@ -36,7 +37,11 @@ def subtype(
             preview=preview,
             model=model,
             mpp=mpp,
+            mask=not no_mask,
+            force=force,
             device=device,
+            scheduler=scheduler,
+            all_gpus=True,
             progress=progress,
             on_report=announcer(json, quiet),
         )

@@ -13,18 +13,15 @@ import numpy as np
 import pandas as pd
 import shapely
 
-from pathcli.files import PathLike
-from pathcli.nuclei.geojson import (
-    Feature,
-    class_of,
-    find_nuclei,
-    is_geojson,
-    load_geojson,
-    shape_of,
-)
-from pathcli.nuclei.read import PixelLengths, locate, read_table, reading, shapes_in
+from pathcli.files import PathLike, stamp
+from pathcli.nuclei.delimited import is_filled
+from pathcli.nuclei.document import Document, Feature, is_geojson
+from pathcli.nuclei.geojson import apart, class_of, find_nuclei, in_chunks, shapes_of
+from pathcli.nuclei.published import MOST_TYPES
+from pathcli.nuclei.read import PixelLengths, locate, read_table, shapes_in
+from pathcli.nuclei.source import reading
 from pathcli.nuclei.table import Colour, Points, points_of
-from pathcli.nuclei.write import NUCLEI, format_of, write_features, write_table
+from pathcli.nuclei.write import NUCLEI, format_of, in_slices, write_features, write_table
 
 PLAIN_NUMBER = r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?|NaN|"  # 007 is a name
 
@@ -45,9 +42,7 @@ class Cells(ABC):
         return {}
 
     def beside(self, typed: pd.DataFrame) -> pd.DataFrame:
-        fields = self.fields()
-        names = _making_room(fields.columns, typed.columns)
-        return pd.concat([typed, fields.set_axis(names, axis=1)], axis=1)
+        return _beside(typed, self.fields())
 
     def write(
         self,
@@ -57,25 +52,27 @@ class Cells(ABC):
         provenance: Mapping[str, Any],
     ) -> None:
         typed, members = pd.concat(tables), {NUCLEI.key: provenance}
-        if format_of(path) in ("csv", "parquet"):
-            write_table(path, [self._tabulated(typed, format_of(path) == "csv")], members)
+        if format_of(path) == "csv":
+            write_table(path, in_slices(self._as_text(typed)), members)
+        elif format_of(path) == "parquet":
+            write_table(path, [self.beside(typed)], members)
         else:
             members |= {
                 name: value for name, value in self.members().items() if name not in members
             }
-            write_features(path, map(json.dumps, self._retyped(typed, palette)), members)
+            write_features(path, map(_encoded, in_chunks(self._retyped(typed, palette))), members)
 
-    def _tabulated(self, typed: pd.DataFrame, as_text: bool) -> pd.DataFrame:
+    def _as_text(self, typed: pd.DataFrame) -> pd.DataFrame:
         return self.beside(typed)
 
     def _retyped(self, typed: pd.DataFrame, palette: Mapping[str, Colour]) -> Iterator[Feature]:
         names = list(typed.columns[3:])
-        rows = zip(typed["class"], typed[names].to_numpy().tolist(), strict=True)
+        rows = typed.iloc[:, 2:].itertuples(index=False, name=None)
         for feature, is_nucleus in self.features():
             if not is_nucleus:
                 yield feature
                 continue
-            name, values = next(rows)
+            name, *values = next(rows)
             old, earlier = _other_properties(feature), class_of(feature)
             measured = feature["properties"]["measurements"]
             kept = dict(zip(_making_room(measured, names), measured.values(), strict=True))
@@ -90,23 +87,32 @@ class Cells(ABC):
 
 
 class FeatureCells(Cells):
+    """Only the points are held. The file is read again when its features are written."""
+
     def __init__(self, path: Path) -> None:
-        self._document = load_geojson(path)
-        self._features, self._nuclei = find_nuclei(self._document.pop("features"))
-        self.points = points_of(self._nuclei)
-        for row in self._nuclei.index:
-            properties = self._features[row]["properties"]
-            properties["measurements"] = _measurements(properties.get("measurements"))
+        self._document, self._stamp = Document(path), stamp(path)
+        nuclei = find_nuclei(self._document, outlines=False)
+        self.points, self._rows = points_of(nuclei), nuclei.index.to_numpy()
 
     def members(self) -> dict[str, Any]:
-        return {name: value for name, value in self._document.items() if name != "type"}
+        return self._document.members
 
     def features(self) -> Iterator[tuple[Feature, bool]]:
-        nuclei = set(self._nuclei.index)
-        return ((feature, row in nuclei) for row, feature in enumerate(self._features))
+        path, flags = self._document.path, np.bincount(self._rows).astype(bool).tolist()
+        with reading(path):
+            if stamp(path) != self._stamp:
+                raise ValueError("it changed while its nuclei were being typed; run this again")
+            for row, (_, feature) in enumerate(apart(self._document)):
+                is_nucleus = row < len(flags) and flags[row]
+                if is_nucleus:
+                    properties = feature["properties"]
+                    properties["measurements"] = _measurements(properties.get("measurements"))
+                yield feature, is_nucleus
 
     def fields(self) -> pd.DataFrame:
-        return pd.DataFrame([_flatten(self._features[row]) for row in self._nuclei.index])
+        nuclei = (feature for feature, is_nucleus in self.features() if is_nucleus)
+        tables = [pd.DataFrame(_flattened(chunk)) for chunk in in_chunks(nuclei)]
+        return pd.concat(tables or [pd.DataFrame()], ignore_index=True)
 
 
 class TableCells(Cells):
@@ -126,30 +132,34 @@ class TableCells(Cells):
     def fields(self) -> pd.DataFrame:
         return self._table.apply(_as_numbers) if self._from_text else self._table
 
-    def _tabulated(self, typed: pd.DataFrame, as_text: bool) -> pd.DataFrame:
-        table = self.beside(typed)
-        if as_text:  # 1.50 stays 1.50
-            texts = self._table.apply(lambda c: c.map(_as_cell) if c.dtype == object else c)
-            if self._shapes is not None and not self._from_text:
-                texts[self._shapes.name] = shapely.to_wkt(self._shapes.to_numpy(), -1)
-            table[table.columns[typed.shape[1] :]] = texts
-        return table
+    def _as_text(self, typed: pd.DataFrame) -> pd.DataFrame:
+        """1.50 stays 1.50."""
+        texts = self._table.apply(lambda c: c.map(_as_cell) if c.dtype == object else c)
+        if self._shapes is not None and not self._from_text:
+            texts[self._shapes.name] = shapely.to_wkt(self._shapes.to_numpy(), -1)
+        return _beside(typed, texts)
 
     def features(self) -> Iterator[tuple[Feature, bool]]:
         table, shapes = self.fields(), self._shapes
         if shapes is not None:
             table = table.drop(columns=shapes.name)
-        geometries = shapely.points(self.points) if shapes is None else shapes
+        geometries = shapely.points(self.points) if shapes is None else shapes.to_numpy()
         measured = [name for name in table.select_dtypes("floating") if name.lower() != "class"]
-        rows = table.astype(object).where(table.notna(), "").to_dict("index").values()
-        for geometry, row in zip(shapely.to_geojson(geometries), rows, strict=True):
-            values = {name: row.pop(name) for name in measured}
-            finite = {k: v for k, v in values.items() if v != "" and math.isfinite(v)}
-            feature = {"type": "Feature", "geometry": json.loads(geometry)}
-            with suppress(ValueError):  # QuPath keeps no other kind of id
-                feature["id"] = str(uuid.UUID(str(row.get("Object ID") or row.get("id"))))
-            plain = {name: _plain(value) for name, value in row.items()}
-            yield feature | {"properties": plain | {"measurements": finite}}, True
+        for part in in_slices(table):
+            rows = part.astype(object).where(part.notna(), "").to_dict("index").values()
+            for geometry, row in zip(shapely.to_geojson(geometries[part.index]), rows, strict=True):
+                yield _as_feature(geometry, row, measured), True
+
+
+def _as_feature(geometry: str, row: dict[str, Any], measured: list[str]) -> Feature:
+    values = {name: row.pop(name) for name in measured}
+    finite = {k: v for k, v in values.items() if v != "" and math.isfinite(v)}
+    feature = {"type": "Feature", "geometry": json.loads(geometry)}
+    if given := row.get("Object ID") or row.get("id"):
+        with suppress(ValueError):  # QuPath keeps no other kind of id
+            feature["id"] = str(uuid.UUID(str(given)))
+    plain = {name: _plain(value) for name, value in row.items()}
+    return feature | {"properties": plain | {"measurements": finite}}
 
 
 def read_cells(cells: PathLike | pd.DataFrame, um_per_px: PixelLengths | None) -> Cells:
@@ -161,7 +171,16 @@ def read_cells(cells: PathLike | pd.DataFrame, um_per_px: PixelLengths | None) -
         if is_geojson(path):
             return FeatureCells(path)
         # What a mask's types stand for is not known here, so they stay numbers.
-        return TableCells(read_table(path, [str(n) for n in range(1, 256)]), um_per_px)
+        return TableCells(read_table(path, [str(n) for n in range(1, MOST_TYPES + 1)]), um_per_px)
+
+
+def _encoded(features: list[Feature]) -> bytes:
+    return ",\n".join(map(json.dumps, features)).encode()
+
+
+def _beside(typed: pd.DataFrame, fields: pd.DataFrame) -> pd.DataFrame:
+    names = _making_room(fields.columns, typed.columns)
+    return pd.concat([typed, fields.set_axis(names, axis=1)], axis=1)
 
 
 def _making_room(names: Iterable[str], new: Collection[str]) -> list[str]:
@@ -200,14 +219,22 @@ def _other_properties(feature: Feature) -> dict[str, Any]:
     return {name: value for name, value in properties.items() if name not in used}
 
 
-def _flatten(feature: Feature) -> dict[str, Any]:
+def _flattened(features: list[Feature]) -> list[dict[str, Any]]:
+    """Shapes become WKT. A broken one stays as it was, and a point is in `x` and `y` already."""
+    for name in ("geometry", "nucleusGeometry"):
+        holders = [feature for feature in features if name in feature]
+        shapes = shapes_of([feature[name] for feature in holders])
+        for feature, text in zip(holders, shapely.to_wkt(shapes, -1), strict=True):
+            if text and name == "geometry" and feature[name]["type"] == "Point":
+                del feature[name]
+            elif text:
+                feature[name] = text
+    return [*map(_as_row, features)]
+
+
+def _as_row(feature: Feature) -> dict[str, Any]:
     row: dict[str, Any] = {"class": earlier} if (earlier := class_of(feature)) else {}
     top = {name: value for name, value in feature.items() if name not in ("type", "properties")}
-    for name in ("geometry", "nucleusGeometry"):
-        with suppress(ValueError):  # a broken one stays as it was
-            top[name] = shape_of(top.get(name), 0).wkt
-    if top["geometry"] and feature["geometry"].get("type") == "Point":
-        del top["geometry"]
     measured = feature["properties"]["measurements"]
     measured = {name: math.nan if value == "NaN" else value for name, value in measured.items()}
     for part in (top, _other_properties(feature), measured):
@@ -222,7 +249,7 @@ def _as_cell(value: Any) -> Any:
 
 
 def _as_numbers(column: pd.Series) -> pd.Series:
-    if not column.any() or not column.str.fullmatch(PLAIN_NUMBER).all():
+    if not is_filled(column) or not column.str.fullmatch(PLAIN_NUMBER).all():
         return column
     whole = column.str.fullmatch(r"-?\d*").all()
     return pd.to_numeric(column, errors="coerce").astype("Int64" if whole else float)

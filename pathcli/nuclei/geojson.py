@@ -1,43 +1,33 @@
-"""Reading GeoJSON, as QuPath and other tools export it."""
+"""The nuclei among GeoJSON features, as QuPath and other tools export them."""
 
-import gzip
-import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 import shapely
+from numpy.typing import NDArray
 
-from pathcli.nuclei.table import OUTLINE
+from pathcli.nuclei.document import Feature
+from pathcli.nuclei.source import check_rows
+from pathcli.nuclei.table import OUTLINE, Points, points_of
 
 LARGEST_NUCLEUS_PX2 = 40_000  # 56 µm across at 40x
-NUCLEUS_SHAPES = ("Point", "MultiPoint", "Polygon", "MultiPolygon")  # a line is a ruler or an arrow
+NUCLEUS_TYPES = (0, 3, 4, 6)  # shapely's points and polygons; a line is a ruler or an arrow
+CHUNK_FEATURES = 2048
+INVALID = (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError)
 
-Feature = dict[str, Any]
+Item = TypeVar("Item")
+Shapes = NDArray[np.object_]
 
 
-def is_geojson(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith((".geojson", ".json"))
-
-
-def load_geojson(path: Path) -> dict[str, Any]:
-    """A FeatureCollection, also from a list, one feature or a bare geometry."""
-    data = path.read_bytes()
-    document = json.loads(gzip.decompress(data) if path.suffix.lower() == ".gz" else data)
-    if isinstance(document, dict) and not {"features", "type", "geometry"} & set(document):
-        raise ValueError("it is JSON, but not GeoJSON; export the nuclei as GeoJSON or CSV")
-    if isinstance(document, list) or "features" not in document:
-        document = {"features": document if isinstance(document, list) else [document]}
-    features = [
-        entry if "geometry" in entry else {"type": "Feature", "geometry": entry}
-        for entry in document["features"]
-    ]
-    for feature in features:
-        feature["properties"] = dict(feature.get("properties") or {})
-    return document | {"features": features}
+def in_chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
+    rest = iter(items)
+    while chunk := list(islice(rest, CHUNK_FEATURES)):
+        yield chunk
 
 
 def class_of(feature: Feature) -> str:
@@ -51,70 +41,134 @@ def class_of(feature: Feature) -> str:
 def object_type(feature: Feature) -> str:
     """QuPath's: annotation, detection, cell, tile or tmacore. Once it was the feature's id."""
     properties = feature["properties"]
-    older = re.fullmatch(r"Path(\w+)Object", str(feature.get("id")))
-    named = properties.get("objectType") or properties.get("object_type") or (older and older[1])
+    named = properties.get("objectType") or properties.get("object_type")
+    if not named and (older := re.fullmatch(r"Path(\w+)Object", str(feature.get("id")))):
+        named = older[1]
     return str(named or "annotation").lower().replace("_", "")
 
 
-def shape_of(geometry: Any, number: int) -> Any:
-    try:
+def shapes_of(geometries: Sequence[Any]) -> Shapes:
+    """None for each that is not valid. Points and plain polygons are built all at once."""
+    shapes = np.full(len(geometries), None, object)
+    with suppress(*INVALID):
+        parts = [(own.get("type"), own.get("coordinates")) for own in geometries]
+        if points := {row: xy for row, (kind, xy) in enumerate(parts) if kind == "Point"}:
+            shapes[list(points)] = shapely.points(np.array([*points.values()], float))
+        if rings := {
+            row: own[0]
+            for row, (kind, own) in enumerate(parts)
+            if kind == "Polygon" and len(own) == 1 and len(own[0]) >= 4
+        }:
+            corners = np.array([*chain.from_iterable(rings.values())], float)
+            owners = np.arange(len(rings)).repeat([len(ring) for ring in rings.values()])
+            shapes[list(rings)] = shapely.polygons(shapely.linearrings(corners, indices=owners))
+    for row in np.flatnonzero(shapely.is_missing(shapes)).tolist():
+        shapes[row] = _shape_of(geometries[row])
+    return shapes
+
+
+def _shape_of(geometry: Any) -> Any:
+    with suppress(*INVALID):
         return shapely.geometry.shape(geometry)
-    except ValueError as error:
-        if geometry["type"] == "Polygon":  # other tools trace a speck as one or two points
-            return shapely.MultiPoint(geometry["coordinates"][0]).centroid
-        raise ValueError(f"feature {number} has no valid geometry") from error
-    except (shapely.errors.ShapelyError, AttributeError, IndexError, KeyError, TypeError) as error:
-        raise ValueError(f"feature {number} has no valid geometry") from error
+    with suppress(*INVALID):  # other tools trace a speck as one or two points
+        if geometry["type"] == "Polygon" and len(ring := geometry["coordinates"][0]) < 4:
+            return shapely.MultiPoint(ring).centroid
+    return None
 
 
-def find_nuclei(given: list[Feature]) -> tuple[list[Feature], pd.DataFrame]:
-    """The features, one for each nucleus, and the nuclei among them, indexed by feature.
+def valid_shapes(geometries: Sequence[Any], numbers: Sequence[int]) -> Shapes:
+    """`numbers` are those of their features."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        shapes = shapes_of(geometries)
+    corners, owners = shapely.get_coordinates(shapes, return_index=True)
+    bad = shapely.get_num_coordinates(shapes) == 0
+    bad[owners[~(np.abs(corners) < 1e9).all(axis=1)]] = True
+    if bad.any():
+        raise ValueError(f"feature {numbers[bad.argmax()]} has no valid geometry")
+    return shapes
+
+
+def apart(features: Iterable[Feature]) -> Iterator[tuple[int, Feature]]:
+    """A feature for each nucleus, after the number of the one that it comes from.
+
+    CellViT and QuPath's counting tool put all nuclei of a class into one feature.
+    """
+    for number, feature in enumerate(features, start=1):
+        geometry = _nucleus_geometry(feature)
+        kind = geometry.get("type")
+        if kind == "MultiPoint" or (
+            kind == "MultiPolygon" and object_type(feature) == "annotation"
+        ):
+            parts = [{"type": kind[5:], "coordinates": own} for own in geometry["coordinates"]]
+            large = (shapely.area(shapes_of(own)) > LARGEST_NUCLEUS_PX2 for own in in_chunks(parts))
+            if len(parts) != 1 and (kind == "MultiPoint" or not any(map(any, large))):
+                properties = feature["properties"] | {"objectType": "detection"}
+                properties |= {"input_id": feature["id"]} if "id" in feature else {}
+                for part in parts:
+                    yield number, {"type": "Feature", "geometry": part, "properties": properties}
+                continue
+        yield number, feature
+
+
+def find_nuclei(features: Iterable[Feature], outlines: bool) -> pd.DataFrame:
+    """The nuclei, indexed by their place among the features once those are `apart`.
 
     QuPath exports regions along with the nuclei in them. If every nucleus lies in a region, the
     regions' area in px² is `attrs["region_px2"]`.
     """
-    parsed = [pair for number, one in enumerate(given, start=1) for pair in _apart(one, number)]
-    features = [feature for feature, _ in parsed]
-    rows = [row for row, (_, shape) in enumerate(parsed) if shape.geom_type in NUCLEUS_SHAPES]
-    shapes = np.array([parsed[row][1] for row in rows], object)
-    if shapely.is_empty(shapes).any():
-        raise ValueError("a feature has no coordinates")
-    areas, points = shapely.area(shapes), shapely.get_coordinates(shapely.centroid(shapes))
-
-    is_region = areas > LARGEST_NUCLEUS_PX2
-    kinds = np.array([object_type(features[row]) for row in rows], object)
-    drawn = np.flatnonzero((kinds == "annotation") & (areas > 0))
-    is_region |= np.isin(kinds, ["tile", "tmacore"])
-    if len(drawn):
-        holders, held = shapely.STRtree(shapely.points(points)).query(shapes[drawn], "covers")
-        is_region[drawn] |= np.bincount(holders, minlength=len(drawn)) > 3
-        found = np.flatnonzero(np.isin(kinds, ["detection", "cell"]))
-        is_region[drawn[holders[np.isin(held, found)]]] = True
-    if features and is_region.all():
+    chunks, count = [], 0
+    for chunk in in_chunks(apart(features)):
+        chunks.append(_describe(chunk, outlines))
+        check_rows(count := count + len(chunk))
+    table = pd.concat(chunks or [_describe([], outlines)], ignore_index=True)
+    table = table[table["usable"]]
+    points, shapes = points_of(table), table[OUTLINE].to_numpy()
+    is_region = table["region"].to_numpy() | _hold_nuclei(table, points)
+    if count and is_region.all():
         raise ValueError("it holds regions or lines but no nuclei; export the points or cells too")
 
-    table = pd.DataFrame(points, rows, ["x", "y"])
-    table["class"] = np.array([class_of(features[row]) for row in rows], object)
-    if areas[~is_region].any():
-        table[OUTLINE] = shapes
-    table = table[~is_region]
-    regions = shapely.union_all(shapely.make_valid(shapes[is_region]))
-    if is_region.any() and shapely.intersects_xy(regions, points[~is_region]).all():
-        table.attrs["region_px2"] = regions.area
-    return features, table
+    outlined = outlines and table["has_area"][~is_region].any()
+    nuclei = table.loc[~is_region, ["x", "y", "class", *[OUTLINE] * bool(outlined)]]
+    if is_region.any():
+        regions = shapely.union_all(shapely.make_valid(shapes[is_region]))
+        shapely.prepare(regions)
+        if shapely.intersects_xy(regions, points[~is_region]).all():
+            nuclei.attrs["region_px2"] = regions.area
+    return nuclei
 
 
-def _apart(feature: Feature, number: int) -> Iterator[tuple[Feature, Any]]:
-    """CellViT and QuPath's counting tool put all nuclei of a class into one feature."""
-    geometry = feature.get("nucleusGeometry") or feature["geometry"] or {}
-    kind = geometry.get("type")
-    if kind == "MultiPoint" or (kind == "MultiPolygon" and object_type(feature) == "annotation"):
-        parts = [{"type": kind[5:], "coordinates": own} for own in geometry["coordinates"]]
-        shapes = [shape_of(part, number) for part in parts]
-        if len(parts) != 1 and all(shapely.area(shapes) <= LARGEST_NUCLEUS_PX2):
-            properties = feature["properties"] | {"objectType": "detection"}
-            properties |= {"input_id": feature["id"]} if "id" in feature else {}
-            for part, shape in zip(parts, shapes, strict=True):
-                yield {"type": "Feature", "geometry": part, "properties": properties}, shape
-            return
-    yield feature, shape_of(geometry, number)
+def _nucleus_geometry(feature: Feature) -> Any:
+    return feature.get("nucleusGeometry") or feature["geometry"] or {}
+
+
+def _describe(chunk: Sequence[tuple[int, Feature]], outlines: bool) -> pd.DataFrame:
+    numbers, features = [number for number, _ in chunk], [feature for _, feature in chunk]
+    shapes = valid_shapes([*map(_nucleus_geometry, features)], numbers)
+    kinds, areas = np.array([*map(object_type, features)], str), shapely.area(shapes)
+    region = (areas > LARGEST_NUCLEUS_PX2) | np.isin(kinds, ["tile", "tmacore"])
+    drawn = (kinds == "annotation") & (areas > 0)
+    x, y = shapely.get_coordinates(shapely.centroid(shapes)).T
+    return pd.DataFrame(
+        {
+            "x": x,
+            "y": y,
+            "class": pd.array([*map(class_of, features)], "string[pyarrow]"),
+            "usable": np.isin(shapely.get_type_id(shapes), NUCLEUS_TYPES),
+            "found": np.isin(kinds, ["detection", "cell"]),
+            "has_area": areas > 0,
+            "drawn": drawn,
+            "region": region,
+            OUTLINE: np.where(outlines | region | drawn, shapes, np.array(None)),
+        }
+    )
+
+
+def _hold_nuclei(table: pd.DataFrame, points: Points) -> NDArray[np.bool_]:
+    """The annotations that hold a detection, or three objects besides themselves."""
+    holding = np.zeros(len(table), bool)
+    if len(drawn := np.flatnonzero(table["drawn"] & ~table["region"])):
+        tree = shapely.STRtree(shapely.points(points))
+        holders, held = tree.query(table[OUTLINE].to_numpy()[drawn], "covers")
+        holding[drawn] = np.bincount(holders, minlength=len(drawn)) > 3
+        holding[drawn[holders[table["found"].to_numpy()[held]]]] = True
+    return holding

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pathcli.nuclei.matfile import read_arrays
 from pathcli.nuclei.outlines import centroids
 
 BRCA_SUFFIX = "_gt_class_coords.txt"
+MOST_TYPES = 255
 
 # What the numbers 1, 2, ... stand for.
 BRCA_TYPES = ("inflammatory", "epithelial", "stromal")
@@ -39,13 +41,7 @@ def read_brca(path: Path) -> pd.DataFrame:
 
 def load_mat(path: Path) -> dict[str, Any]:
     """A file's arrays, with the masks under HoVer-Net's names and the usual `type_names`."""
-    from scipy.io import loadmat
-    from scipy.io.matlab import MatReadError
-
-    try:
-        mat = loadmat(path)
-    except (MatReadError, NotImplementedError, IndexError) as error:
-        raise ValueError("this is not a MATLAB file of version 7 or earlier") from error
+    mat = read_arrays(path)
     # The RCC grading archive, and the nuclei that come with the pRCC archive.
     for instances, types in (("instance_map", "class_map"), ("Instance", "Type")):
         if instances in mat and "inst_map" not in mat:
@@ -65,6 +61,8 @@ def read_mat(path: Path, type_names: Sequence[str]) -> pd.DataFrame:
         table["class"] = _named(types.to_numpy(), type_names or LIZARD_TYPES)
     elif "type_map" in mat and len(ids):
         pixel_types = mat["type_map"][rows, columns].astype(int)
+        if pixel_types.min() < 0 or pixel_types.max() > MOST_TYPES:
+            raise ValueError(f"its type_map holds numbers outside 0 to {MOST_TYPES}")
         votes = np.zeros((len(ids), pixel_types.max() + 1), int)
         np.add.at(votes, (owner, pixel_types), pixel_types > 0)
         table["class"] = _named(votes.argmax(axis=1), type_names or mat["type_names"])

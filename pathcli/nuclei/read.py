@@ -4,12 +4,8 @@ A blank class is unknown, and `a|b` is one of the two. `tumour` is 1, 0 or NaN. 
 outlines, they are a column too.
 """
 
-import csv
-import io
 import re
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,15 +14,18 @@ import shapely
 
 from pathcli.errors import InputError
 from pathcli.files import FORMULA_START
-from pathcli.nuclei.geojson import find_nuclei, is_geojson, load_geojson
+from pathcli.nuclei.delimited import TEXT, numbers, read_delimited
+from pathcli.nuclei.document import Document, is_geojson
+from pathcli.nuclei.geojson import find_nuclei
 from pathcli.nuclei.published import BRCA_SUFFIX, read_brca, read_mat
+from pathcli.nuclei.source import check_rows, reading
 from pathcli.nuclei.table import OUTLINE, Points
 
 SUFFIXES = (BRCA_SUFFIX, ".csv", ".tsv", ".geojson", ".geojson.gz", ".parquet", ".mat")
-HEADER_SEARCH_LINES = 20
 EDGE_TOLERANCE_UM = 2.0  # published labels overshoot their images slightly
 IN_PIXELS = [["x", "y"], ["centroid x px", "centroid y px"], ["centroid_x", "centroid_y"]]
-IN_MICRONS = [[f"centroid {axis} {mu}m" for axis in "xy"] for mu in "\u00b5\u03bcu"]
+MICRO = ("\u00b5", "\u03bc", "u", "â\u00b5", "¬\u00b5")  # the last two after a trip through Excel
+IN_MICRONS = [[f"centroid {axis} {mu}m" for axis in "xy"] for mu in MICRO]
 SHAPE_COLUMNS = (OUTLINE, "geometry", "wkt")
 
 PixelLengths = tuple[float, float]  # µm per pixel, x and y
@@ -38,47 +37,34 @@ def stem_of(path: Path) -> str | None:
     return path.name[: -len(suffix)] if suffix and not path.name.startswith(".") else None
 
 
-@contextmanager
-def reading(source: object) -> Iterator[None]:
-    """Turns the many ways in which a label file can be wrong into one error that names it."""
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        raise InputError(f"{source} is not UTF-8 text; save it as UTF-8") from error
-    except KeyError as error:
-        raise InputError(f"{source} has no {error}") from error
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        TypeError,
-        AttributeError,
-        zlib.error,
-        csv.Error,
-        shapely.errors.ShapelyError,
-    ) as error:
-        raise InputError(f"{source}: {error}") from error
-
-
 def read_nuclei(
-    path: Path, type_names: Sequence[str] = (), um_per_px: PixelLengths | None = None
+    path: Path,
+    type_names: Sequence[str] = (),
+    um_per_px: PixelLengths | None = None,
+    outlines: bool = True,
 ) -> pd.DataFrame:
     """`type_names` names the numbers 1, 2, ... of a .mat file."""
     with reading(path):
-        return _standardise(read_table(path, type_names), um_per_px)
+        if is_geojson(path):
+            table = find_nuclei(Document(path), outlines)
+        else:
+            table = read_table(path, type_names)
+        return _standardise(table, um_per_px, outlines)
 
 
 def read_table(path: Path, type_names: Sequence[str] = ()) -> pd.DataFrame:
-    """A file's rows, with all of its columns."""
+    """The rows of any file but GeoJSON, with all of its columns."""
     name = path.name.lower()
     if name.endswith(BRCA_SUFFIX):
         return read_brca(path)
     if name.endswith(".mat"):
         return read_mat(path, type_names)
     if name.endswith(".parquet"):
-        return pd.read_parquet(path)
-    if is_geojson(path):
-        return find_nuclei(load_geojson(path)["features"])[1]
+        import pyarrow.parquet as pq
+
+        with path.open("rb") as file:
+            check_rows(pq.read_metadata(file).num_rows)
+            return pd.read_parquet(file)
     return read_delimited(path, *IN_PIXELS, *IN_MICRONS, *([name] for name in SHAPE_COLUMNS))
 
 
@@ -128,59 +114,9 @@ def check_inside(points: Points, size: tuple[int, int], mpp: float, source: obje
         )
 
 
-def read_delimited(path: Path, *choices: list[str]) -> pd.DataFrame:
-    """Text cells, indexed by line number, under the first row that names one choice of columns."""
-    lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
-    for skipped, line in enumerate(lines[:HEADER_SEARCH_LINES]):
-        for delimiter in ",;\t":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            header = [cell.strip() for cell in cells]
-            if any(set(required) <= set(map(str.lower, header)) for required in choices):
-                return _rows_under(header, lines[skipped + 1 :], delimiter, skipped + 1)
-    raise ValueError(f"no header row names the columns {' and '.join(choices[0])}")
-
-
-def _rows_under(header: list[str], lines: list[str], delimiter: str, offset: int) -> pd.DataFrame:
-    names = [name.lower() for name in header]
-    if repeated := sorted({name for name in names if name and names.count(name) > 1}):
-        raise ValueError(f"the header names {' and '.join(repeated)} twice")
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows = {}
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        if any(cells[len(header) :]):
-            raise ValueError(f"line {offset + reader.line_num} has more cells than the header")
-        if any(cells):
-            rows[offset + reader.line_num] = (cells + [""] * len(header))[: len(header)]
-    table = pd.DataFrame(rows.values(), list(rows), header, dtype=object)
-    # A column without a name is dropped only if it is empty: pandas saves its index that way.
-    table.columns = [name or f"column {number}" for number, name in enumerate(header, start=1)]
-    used = [bool(name) or table.iloc[:, index].any() for index, name in enumerate(header)]
-    return table.rename_axis("line").loc[:, used]
-
-
-def numbers(column: pd.Series) -> pd.Series:
-    """Finite numbers, written with a decimal point or a decimal comma."""
-    values = column
-    if not pd.api.types.is_numeric_dtype(column):
-        text = column.astype(str)
-        commas = text[text.str.contains(",")]
-        if len(commas) and commas.str.fullmatch(r"[1-9]\d{0,2},\d{3}").all():
-            raise ValueError(
-                f"line {commas.index[0]}: the comma in '{commas.iloc[0]}' could mark decimals or "
-                "thousands; write it with a decimal point and no separators"
-            )
-        if len(commas) and text.str.contains(".", regex=False).any():
-            raise ValueError(f"column {column.name} mixes commas and points in its numbers")
-        values = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
-    bad = column[~np.isfinite(values.astype(float))]
-    if len(bad):
-        place = f"{column.index.name or 'nucleus'} {bad.index[0]}"
-        raise ValueError(f"{place}: {column.name} is '{bad.iloc[0]}', which is not a number")
-    return values.astype(float)
-
-
-def _standardise(table: pd.DataFrame, um_per_px: PixelLengths | None) -> pd.DataFrame:
+def _standardise(
+    table: pd.DataFrame, um_per_px: PixelLengths | None, outlines: bool
+) -> pd.DataFrame:
     table = table.rename(columns=lambda name: str(name).lower()).rename(columns={"tumor": "tumour"})
     if "class" not in table:
         # Another name for the column must not turn typed nuclei into unknown ones.
@@ -189,13 +125,17 @@ def _standardise(table: pd.DataFrame, um_per_px: PixelLengths | None) -> pd.Data
         elif others := [c for c in table if re.search("class|type|label|name|categ", str(c))]:
             raise ValueError(f"no column is named class; if '{others[0]}' holds it, rename that")
     out = pd.DataFrame(locate(table, um_per_px), table.index, ["x", "y"])
-    names = table.get("class", pd.Series("", table.index)).astype(object).fillna("").astype(str)
-    out["class"] = names.str.strip().str.replace(f"^'(?={FORMULA_START})", "", regex=True)
-    stated = table.get("tumour", pd.Series("", table.index)).astype(object).fillna("").astype(str)
+    names, stated = (
+        table.get(name, pd.Series("", table.index)).astype(TEXT).fillna("")
+        for name in ("class", "tumour")
+    )
+    codes, labels = pd.factorize(names)
+    plain = [re.sub(f"^'(?={FORMULA_START})", "", label.strip()) for label in labels]
+    out["class"] = np.array(plain, object)[codes]
     out["tumour"] = numbers(stated[stated != ""].str.lower().replace({"true": "1", "false": "0"}))
     if not out["tumour"].dropna().isin([0, 1]).all():
         raise ValueError("the tumour column holds something other than 1, 0 or a blank")
-    if (shapes := shapes_in(table)) is not None:
+    if outlines and (shapes := shapes_in(table)) is not None:
         out[OUTLINE] = shapes
     out.attrs = table.attrs
     return out.reset_index(drop=True)

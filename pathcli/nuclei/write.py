@@ -3,11 +3,14 @@
 import gzip
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import shapely
 
 from pathcli.files import csv_bytes, replacing
@@ -42,12 +45,12 @@ def write_nuclei(
     """`tables` holds at least one table, which may be empty."""
     chunks, members = _in_chunks(tables), {NUCLEI.key: provenance}
     if format_of(path) == "csv":
-        write_table(path, (c.drop(columns=OUTLINE, errors="ignore") for c in chunks), members)
+        with replacing(path) as temporary, temporary.open("wb") as file:
+            file.writelines(_csv_lines(chunks, palette))
     elif format_of(path) == "parquet":
         write_table(path, map(_with_binary_outlines, chunks), members)
     else:
-        features = chain.from_iterable(_features(chunk, palette) for chunk in chunks)
-        write_features(path, features, members)
+        write_features(path, (_features(c, palette) for c in chunks if len(c)), members)
 
 
 def write_table(path: Path, chunks: Iterable[pd.DataFrame], members: Mapping[str, Any]) -> None:
@@ -59,14 +62,14 @@ def write_table(path: Path, chunks: Iterable[pd.DataFrame], members: Mapping[str
             file.write(csv_bytes(chunk, header=not index))
 
 
-def write_features(path: Path, features: Iterable[str], members: Mapping[str, Any]) -> None:
-    """A feature a line."""
+def write_features(path: Path, features: Iterable[bytes], members: Mapping[str, Any]) -> None:
+    """Each item is a feature, or several with commas between them."""
     with replacing(path) as temporary, temporary.open("wb") as file:
         if format_of(path) == "geojson.gz":
             with gzip.GzipFile("", "wb", 3, file, mtime=0) as packed:
-                packed.writelines(_collection(iter(features), members))
+                packed.writelines(_collection(features, members))
         else:
-            file.writelines(_collection(iter(features), members))
+            file.writelines(_collection(features, members))
 
 
 def is_result(path: Path, kind: Kind = NUCLEI) -> bool:
@@ -83,10 +86,15 @@ def is_result(path: Path, kind: Kind = NUCLEI) -> bool:
         return False
 
 
+def in_slices(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """At least one, so that an empty table keeps its header."""
+    return (table.iloc[n : n + CHUNK_ROWS] for n in range(0, len(table) or 1, CHUNK_ROWS))
+
+
 def _in_chunks(tables: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
     waiting: list[pd.DataFrame] = []
     rows = 0
-    for table in tables:
+    for table in chain.from_iterable(map(in_slices, tables)):
         if len(table) or not waiting:
             waiting.append(table)
             rows += len(table)
@@ -107,7 +115,6 @@ def _with_binary_outlines(chunk: pd.DataFrame) -> pd.DataFrame:
 def _write_parquet(
     file: BinaryIO, chunks: Iterator[pd.DataFrame], members: Mapping[str, Any]
 ) -> None:
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
     def column(values: pd.Series) -> Any:
@@ -126,31 +133,56 @@ def _write_parquet(
             writer.write_table(table)
 
 
-def _collection(features: Iterator[str], members: Mapping[str, Any]) -> Iterator[bytes]:
+def _collection(features: Iterable[bytes], members: Mapping[str, Any]) -> Iterator[bytes]:
     head = "".join(f"{json.dumps(name)}:{json.dumps(value)}," for name, value in members.items())
     yield f'{GEOJSON_START}{head}"features":['.encode()
-    separator = "\n"
-    while lines := list(islice(features, CHUNK_ROWS)):
-        yield (separator + ",\n".join(lines)).encode()
-        separator = ",\n"
+    for index, some in enumerate(features):
+        yield b",\n" if index else b"\n"
+        yield some
     yield b"\n]}\n"
 
 
-def _features(chunk: pd.DataFrame, palette: Mapping[str, Colour]) -> Iterator[str]:
-    """Filled into a template: `json.dumps` on each is several times slower."""
+def _csv_lines(chunks: Iterable[pd.DataFrame], classes: Iterable[str]) -> Iterator[bytes]:
+    cells = {name: csv_bytes(pd.DataFrame([name]), header=False).decode()[:-1] for name in classes}
+    for index, chunk in enumerate(chunks):
+        chunk = chunk.drop(columns=OUTLINE, errors="ignore")
+        if not index:
+            yield csv_bytes(chunk[:0])
+        columns = [_named(chunk[n], cells) if n == "class" else _digits(chunk[n]) for n in chunk]
+        if len(chunk):
+            yield _one_text(pc.binary_join_element_wise(*columns, ","), "\n") + b"\n"
+
+
+def _features(chunk: pd.DataFrame, palette: Mapping[str, Colour]) -> bytes:
+    """Whole columns are turned into text and joined, so that nothing runs for each nucleus."""
     if OUTLINE in chunk:
-        geometry, shapes = "%s", [shapely.to_geojson(chunk.pop(OUTLINE).to_numpy())]
+        rings = chunk.pop(OUTLINE).to_numpy()
+        starts = np.pad(shapely.get_num_coordinates(rings), (1, 0)).cumsum(dtype=np.int32)
+        corners = pc.binary_join_element_wise(*map(_digits, shapely.get_coordinates(rings).T), ",")
+        joined = pc.binary_join(pa.ListArray.from_arrays(starts, corners), "],[")
+        geometry = ['"Polygon","coordinates":[[[', joined, "]]]"]
     else:
-        geometry, shapes = '{"type":"Point","coordinates":[%r,%r]}', [chunk["x"], chunk["y"]]
+        geometry = ['"Point","coordinates":[', _digits(chunk["x"]), ",", _digits(chunk["y"]), "]"]
     classifications = {
         name: json.dumps({"name": name, "color": colour}, separators=(",", ":"))
         for name, colour in palette.items()
     }
-    names = chunk.columns[3:]
-    measurements = ",".join(json.dumps(name).replace("%", "%%") + ":%r" for name in names)
-    template = (
-        '{"type":"Feature","geometry":' + geometry + ',"properties":'
-        '{"objectType":"detection","classification":%s,"measurements":{' + measurements + "}}}"
-    )
-    columns = (*shapes, chunk["class"].map(classifications), *(chunk[name] for name in names))
-    return (template % row for row in zip(*(column.tolist() for column in columns), strict=True))
+    parts = ['{"type":"Feature","geometry":{"type":', *geometry]
+    parts += ['},"properties":{"objectType":"detection","classification":']
+    parts += [_named(chunk["class"], classifications), ',"measurements":{']
+    for index, name in enumerate(chunk.columns[3:]):
+        parts += [f"{',' * bool(index)}{json.dumps(name)}:", _digits(chunk[name])]
+    return _one_text(pc.binary_join_element_wise(*parts, "}}}", ""), ",\n")
+
+
+def _digits(values: Any) -> pa.Array:
+    return pa.array(np.asarray(values)).cast(pa.string())
+
+
+def _named(classes: pd.Series, texts: Mapping[str, str]) -> pa.Array:
+    return pa.array(texts.values()).take(pd.Categorical(classes, list(texts)).codes)
+
+
+def _one_text(lines: pa.Array, separator: str) -> bytes:
+    whole = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), separator)
+    return whole[0].as_buffer().to_pybytes()

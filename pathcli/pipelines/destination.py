@@ -1,60 +1,57 @@
 """Where results go, and what they may replace."""
 
-import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import os
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 from pathcli.errors import InputError, UsageError
-from pathcli.files import write_json
+from pathcli.files import PathLike, fingerprint
 from pathcli.nuclei.write import FORMATS, NUCLEI, Kind, format_of, is_result
-from pathcli.slides.slide import identity, list_slides
+from pathcli.slides.opening import files_of, name_of
 
-SUMMARY = "summary.csv"
+SUMMARY, REGIONS = "summary.csv", "regions.csv"
 CLASSIFIED = ".classified"
-END_BYTES = 1 << 16
 
 
 class Outputs(NamedTuple):
-    result: Path
-    record: Path
-    preview: Path
+    """The record is put in place last, since it vouches for the others."""
+
+    result: Path | None
+    preview: Path | None
+    record: Path | None
+
+    def named(self) -> dict[str, str]:
+        """As a report names them."""
+        paths = {"output": self.result, "preview": self.preview}
+        return {name: str(path) for name, path in paths.items() if path}
 
 
-def expand_inputs(inputs: Iterable[Path]) -> list[Path]:
-    """Folders become their slides. An empty one stays, to fail as an input of its own."""
-    found: dict[str, Path] = {}
-    for given in inputs:
-        for path in (list_slides(given) if given.is_dir() else []) or [given]:
-            found.setdefault(identity(path), path)
-    return list(found.values())
-
-
-@dataclass
+@dataclass(frozen=True)
 class Destination:
     folder: Path
     format: str
-    file: Path | None = None
-    kind: Kind = NUCLEI
-
-    _written: dict[str, Path] = field(default_factory=dict)  # by stem; file systems may ignore case
+    file: Path | None
+    kind: Kind
+    namesakes: dict[str, int]  # the batch's slides that share a name: each one's turn, from 1
 
     @classmethod
     def choose(
-        cls, out: Path | None, format: str | None, inputs: list[Path], kind: Kind = NUCLEI
+        cls, given: PathLike | None, format: str | None, inputs: list[Path], kind: Kind = NUCLEI
     ) -> "Destination":
         if not inputs:
             raise UsageError("name at least one slide, image or folder")
         if format is not None and format not in FORMATS:
             raise UsageError(f"--format is one of {', '.join(FORMATS)}, not '{format}'")
-        out = out or Path()
+        out, namesakes = Path(given or ""), _namesakes(inputs)
         folders = [*out.parents] if out.suffix else [out, *out.parents]
         if blocking := next(filter(Path.is_file, folders), None):
             raise UsageError(f"--out needs {blocking} to be a folder, but it is a file")
         if out.is_dir() or not out.suffix:
-            return cls(out, format or FORMATS[0], None, kind)
+            return cls(out, format or FORMATS[0], None, kind, namesakes)
         named = format_of(out)
         if named is None:
             raise UsageError(
@@ -67,7 +64,7 @@ class Destination:
             raise UsageError(
                 f"--out {out} is one file, but there are {len(inputs)} inputs; give a folder"
             )
-        destination = cls(out.parent, named, out, kind)
+        destination = cls(out.parent, named, out, kind, namesakes)
         destination.spare(inputs[0])
         return destination
 
@@ -76,30 +73,50 @@ class Destination:
         if self.file and _same_file(self.file, given):
             raise UsageError(f"--out {self.file} is an input; choose another name")
 
-    def outputs_for(self, slide: Path, cells: Path | None = None) -> Outputs:
+    def absolute(self) -> Self:
+        return replace(self, folder=self.folder.absolute(), file=self.file and self.file.absolute())
+
+    def base(self, slide: Path) -> Path:
+        """The result's path, less its extension."""
+        return self.folder / (stem_of_result(self.file) if self.file else name_of(slide) or "slide")
+
+    def outputs_for(self, slide: Path, preview: bool, cells: Path | None = None) -> Outputs:
         """A name that the user typed may replace any file; one derived from a slide's may not."""
-        stem = self.file.name[: -len(self.format) - 1] if self.file else slide.stem
+        stem = self.base(slide).name
         if cells and not self.file:
             while self._is_taken(stem, cells):
                 stem += CLASSIFIED
-        paths = (self.folder / f"{stem}.{end}" for end in (self.format, "run.json", "preview.png"))
-        outputs = Outputs(*paths)
-        if self.file:
-            return outputs._replace(result=self.file)
-        if other := self._written.get(stem.casefold()) or _other_slide(outputs.record, slide):
+        result, picture, record = (
+            self.folder / f"{stem}.{end}" for end in (self.format, "preview.png", "run.json")
+        )
+        if not self.file:
+            self._check_free(slide, result, record)
+        return Outputs(self.file or result, picture if preview else None, record)
+
+    def _check_free(self, slide: Path, result: Path, record: Path) -> None:
+        if other := self._other_slide(record, slide):
             raise InputError(
                 f"{slide} has the same name as {other}; rename one, or give it its own --out"
             )
-        if outputs.result.name.casefold() == SUMMARY:
+        if result.name.casefold() in (SUMMARY, REGIONS):
             raise InputError(
-                f"the result of {slide} would be named {SUMMARY}; give it its own --out"
+                f"the result of {slide} would be named {result.name}; give it its own --out"
             )
-        if outputs.result.exists() and not is_result(outputs.result, self.kind):
+        if result.exists() and not is_result(result, self.kind):
             raise InputError(
-                f"{outputs.result} exists and is not a pathcli result of this kind; "
+                f"{result} exists and is not a pathcli result of this kind; "
                 "move it, or choose another --out"
             )
-        return outputs
+
+    def _other_slide(self, record: Path, slide: Path) -> str | None:
+        """The slide of an earlier result, unless it is this one, perhaps moved or saved again."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            earlier, own = json.loads(record.read_bytes()), origin(slide)
+            path = earlier["input_path"]
+            moved = earlier["input_fingerprint"] == own["input_fingerprint"]
+            if path != own["input_path"] and (path in self.namesakes or not moved):
+                return path
+        return None
 
     def _is_taken(self, stem: str, cells: Path) -> bool:
         """Typed cells replace only an earlier typing of the same cells."""
@@ -111,33 +128,23 @@ class Destination:
         except (OSError, ValueError, KeyError, TypeError):
             return result.exists() or record.exists()
 
-    def record(self, slide: Path, outputs: Outputs, report: dict[str, Any]) -> None:
-        origin = {"input_path": str(slide.resolve()), "input_fingerprint": _fingerprint(slide)}
-        write_json(outputs.record, report | origin)
-        self._written[slide.stem.casefold()] = slide
+
+def stem_of_result(path: Path) -> str:
+    return path.name[: -len(f".{format_of(path)}")] or "nuclei"
+
+
+def origin(slide: Path) -> dict[str, str]:
+    """By which a record knows its slide again."""
+    own = fingerprint(files_of(slide)[0])
+    return {"input_path": os.path.realpath(slide), "input_fingerprint": own}
+
+
+def _namesakes(slides: list[Path]) -> dict[str, int]:
+    by_name = defaultdict(list)
+    for slide in slides:
+        by_name[name_of(slide).casefold()].append(os.path.realpath(slide))
+    return {p: n for same in by_name.values() if same[1:] for n, p in enumerate(same, start=1)}
 
 
 def _same_file(first: Path, second: Path) -> bool:
     return first.exists() and second.exists() and first.samefile(second)
-
-
-def _other_slide(record: Path, slide: Path) -> str | None:
-    """The slide of an earlier run, unless it is this one, perhaps moved or saved again."""
-    try:
-        earlier = json.loads(record.read_bytes())
-        if earlier["input_path"] == str(slide.resolve()):
-            return None
-        return (
-            None if earlier["input_fingerprint"] == _fingerprint(slide) else earlier["input_path"]
-        )
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _fingerprint(slide: Path) -> str:
-    """A hash of the file's size and its two ends."""
-    size = slide.stat().st_size
-    with slide.open("rb") as file:
-        start = file.read(END_BYTES)
-        file.seek(max(0, size - END_BYTES))
-        return hashlib.sha256(b"%d" % size + start + file.read()).hexdigest()

@@ -1,29 +1,34 @@
 """Detecting the nuclei of one slide."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import shapely
+from numpy.typing import NDArray
 
 from pathcli import __version__
 from pathcli.errors import UsageError
 from pathcli.files import PathLike
+from pathcli.journal import Journal
 from pathcli.model import Model, NucleusModel, Stage, load_stage
-from pathcli.nuclei.table import OUTLINE_COLUMNS, TUMOUR, points_of
+from pathcli.nuclei.table import OUTLINE_COLUMNS, TUMOUR, Points, points_of
 from pathcli.pipelines.inference import Tables, examine_nuclei, find_nuclei
+from pathcli.pipelines.roi import Drawn, Scope, survey
 from pathcli.pipelines.scale import open_view
 from pathcli.runtime import Progress, no_progress
 from pathcli.slides.tiles import Area
-from pathcli.slides.tissue import Tissue, find_tissue
 from pathcli.slides.view import View
 
 
 def detect(
     slide: PathLike,
     *,
+    roi: PathLike | None = None,
+    mask: bool = True,
     outlines: PathLike | bool = False,
     model: PathLike | Model | None = None,
     mpp: float | None = None,
@@ -39,12 +44,12 @@ def detect(
     """
     check_threshold(threshold)
     stage = load_stage(model, device, outlines)
-    with (
-        open_view(Path(slide), mpp, stage.detector) as view,
-        detecting(view, stage, threshold, progress, outlines=bool(outlines)) as run,
-    ):
-        table = pd.concat(run, ignore_index=True)
-        table.attrs = run.report()
+    journal = Journal(progress)
+    with open_view(Path(slide), mpp, stage.detector) as view:
+        scope = survey(view, journal, roi, mask)
+        with detecting(view, scope, stage, threshold, journal, outlines=bool(outlines)) as run:
+            table = pd.concat(run, ignore_index=True)
+            table.attrs = run.report()
     return table
 
 
@@ -53,17 +58,17 @@ def check_threshold(threshold: float | None) -> None:
         raise UsageError(f"--threshold is a score from 0 to 1, not {threshold:g}")
 
 
-def run_stage(view: View, area: Area, stage: Stage, threshold: float, progress: Progress) -> Tables:
+def run_stage(view: View, area: Area, stage: Stage, threshold: float, journal: Journal) -> Tables:
     """All that the stage can tell of an area's nuclei, tile by tile."""
     detector, outliner = stage
-    with closing(find_nuclei(view, area, detector, threshold, progress)) as found:
+    with closing(find_nuclei(view, area, detector, threshold, journal)) as found:
         if outliner is None:
             yield from found
             return
         # A seed needs its neighbours across a seam, so all are found before any is outlined.
         nuclei = pd.concat(found, ignore_index=True).drop(columns=OUTLINE_COLUMNS, errors="ignore")
     task = f"{view.slide.path.name}, outlines"
-    with closing(examine_nuclei(view, points_of(nuclei), outliner, progress, task)) as outlined:
+    with closing(examine_nuclei(view, points_of(nuclei), outliner, journal, task)) as outlined:
         for table in outlined:
             yield nuclei.iloc[table.index].join(table[OUTLINE_COLUMNS])
 
@@ -87,54 +92,72 @@ class Run:
     def __init__(
         self,
         view: View,
-        tissue: Tissue,
+        scope: Scope,
         model: Model,
         tables: Iterable[pd.DataFrame],
         **settings: Any,
     ) -> None:
-        self.view, self.tissue, self.model, self._tables = view, tissue, model, tables
+        self.view, self.scope, self.model, self._tables = view, scope, model, tables
         self.provenance = provenance(view, model) | settings
         self.outliner: NucleusModel | None = None  # where the tables have outlines
-        self._counts = Counter(dict.fromkeys(model.config.classes, 0))
+        self._regions = [Drawn([annotation], view) for annotation in scope.annotations]
+        self._bounds = shapely.STRtree([region.shape for region in self._regions])
+        # A row for each annotation, then one for the slide.
+        self._counts = np.zeros((len(self._regions) + 1, len(model.config.classes)), int)
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         for table in self._tables:
-            self._counts.update(table["class"].value_counts().to_dict())
+            if len(table):
+                self._count(points_of(table), table["class"].cat.codes.to_numpy())
             yield table
 
+    def _count(self, points: Points, classes: NDArray[np.integer]) -> None:
+        np.add.at(self._counts[-1], classes, 1)
+        for row in self._bounds.query(shapely.box(*points.min(0) - 1, *points.max(0) + 1)):
+            np.add.at(self._counts[row], classes[self._regions[row].contains(points)], 1)
+
     def report(self) -> dict[str, Any]:
-        area, counts = self.tissue.area_mm2, dict(self._counts)
-        report = {
-            "input": str(self.view.slide.path),
-            "nuclei": sum(counts.values()),
-            "counts": counts,
-        }
-        if "cells" not in self.provenance:  # given nuclei may cover any part of the tissue
-            densities = {name: round(n / area, 1) if area else 0.0 for name, n in counts.items()}
-            report["densities_per_mm2"] = densities
-        return report | {"tissue_mm2": round(area, 6)} | self.provenance
+        area = self.scope.area.area_mm2
+        report = {"input": str(self.view.slide.path), **self._tally(self._counts[-1], area)}
+        if "cells" in self.provenance:  # given nuclei may cover any part of the tissue
+            del report["densities_per_mm2"]
+        report |= {"tissue_mm2": round(area, 6), "area_source": self.scope.source}
+        if self._regions:
+            report["regions"] = [
+                {"region": name, "classification": kind, "area_mm2": round(region.area_mm2, 6)}
+                | self._tally(counts, region.area_mm2)
+                for (name, kind, _), region, counts in zip(
+                    self.scope.annotations, self._regions, self._counts[:-1], strict=True
+                )
+            ]
+        return report | self.provenance
+
+    def _tally(self, by_class: NDArray[np.integer], area_mm2: float) -> dict[str, Any]:
+        counts = dict(zip(self.model.config.classes, by_class.tolist(), strict=True))
+        densities = {k: round(n / area_mm2, 1) if area_mm2 else 0.0 for k, n in counts.items()}
+        return {"nuclei": sum(counts.values()), "counts": counts, "densities_per_mm2": densities}
 
 
 @contextmanager
 def detecting(
     view: View,
+    scope: Scope,
     stage: Stage,
     threshold: float | None,
-    progress: Progress,
+    journal: Journal,
     *,
     outlines: bool = False,
     tumour: bool = False,
 ) -> Iterator[Run]:
     """`outlines` and `tumour` ask for those columns."""
-    tissue = find_tissue(view)
     threshold = stage.detector.config.threshold if threshold is None else threshold
     settings: dict[str, Any] = {"threshold": threshold}
     if stage.outliner:
         settings |= {"outliner": stage.outliner.name, "outliner_sha256": stage.outliner.sha256}
     unasked = ([] if outlines else OUTLINE_COLUMNS) + ([] if tumour else [TUMOUR])
     # Closed here, so that the readers stop before the slide closes.
-    with closing(run_stage(view, tissue, stage, threshold, progress)) as tables:
+    with closing(run_stage(view, scope.area, stage, threshold, journal)) as tables:
         asked = (table.drop(columns=unasked, errors="ignore") for table in tables)
-        run = Run(view, tissue, stage.detector, asked, **settings)
+        run = Run(view, scope, stage.detector, asked, **settings)
         run.outliner = (stage.outliner or stage.detector) if outlines else None
         yield run

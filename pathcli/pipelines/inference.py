@@ -1,60 +1,59 @@
 """Slide, tiles, network, table: the one path that every command shares."""
 
-import math
-from collections.abc import Callable, Generator
-from contextlib import ExitStack, closing
-from itertools import chain
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
 
 import numpy as np
 import pandas as pd
 import shapely
-import torch
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from pathcli.allocator import release_free_memory
-from pathcli.errors import ModelError
+from pathcli.journal import Journal, Steps
 from pathcli.model import MicroNetModel, NucleusModel
 from pathcli.nuclei import outlines
 from pathcli.nuclei.seams import Seams
 from pathcli.nuclei.table import OUTLINE, STAIN_COLUMNS, TUMOUR, Points, make_table
-from pathcli.pipelines.networks import Found, examine
-from pathcli.runtime import Progress
-from pathcli.slides.tiles import Area, Grid, Tile, in_batches
+from pathcli.pipelines.engine import run_tiles
+from pathcli.pipelines.networks import Found
+from pathcli.slides.tiles import Area, Grid, Tile
 from pathcli.slides.view import View
-from pathcli.threads import map_ahead, network_threads, usable_cores
 
 SAME_NUCLEUS_UM = 2.5  # two tiles' points this close are one nucleus
 MARGIN_UM = 8.0  # a nucleus on the edge of a core is still seen whole
-TILES_PER_RELEASE = 64
-GPU_BATCH = 4
-MOST_READERS = 16
-MOST_WORKERS = 6  # each holds 200 MB of activations
+TILES_PER_TABLE = 16  # a table costs milliseconds, however few its rows
 
 Tables = Generator[pd.DataFrame, None, None]
 
 
 def find_nuclei(
-    view: View, area: Area, model: NucleusModel, threshold: float, progress: Progress
+    view: View, area: Area, model: NucleusModel, threshold: float, journal: Journal
 ) -> Tables:
-    """A table for each tile, after an empty one that gives the columns."""
+    """A table for every few tiles, after an empty one that gives the columns."""
     view = view.at(model.config.mpp)
     tiles = _grid(view, model).touching(area)
     seams = Seams(SAME_NUCLEUS_UM / view.mpp)
+
+    def work(rest: Sequence[Tile]) -> Steps:
+        with closing(run_tiles(view, rest, model)) as results:
+            yield from (found.only(found.scores >= threshold).arrays() for found in results)
+
+    def claimed(tile: Tile, found: Found) -> Found:
+        points = found.points + tile.box[:2]
+        keep = seams.claim(points, tile.core)
+        # A nucleus cut by the slide's edge may be placed just outside it.
+        points = _on_slide(points * view.scale, view).round(2)
+        return found._replace(points=points).only(keep & area.contains(points))
+
     yield _tabulate(_nothing(model), view, model)
-    with closing(_run_tiles(view, tiles, model, progress, view.slide.path.name)) as results:
-        for tile, found in results:
-            found = found.only(found.scores >= threshold)
-            points = found.points + tile.box[:2]
-            keep = seams.claim(points, tile.core)
-            # A nucleus cut by the slide's edge may be placed just outside it.
-            points = _on_slide(points * view.scale, view)
-            keep &= area.contains(points)
-            yield _tabulate(found._replace(points=points).only(keep), view, model)
+    with closing(journal.steps(view.slide.path.name, tiles, work)) as steps:
+        kept = (claimed(tile, Found(**own)) for tile, own in zip(tiles, steps, strict=True))
+        yield from (_tabulate(found, view, model) for found in _gathered(kept))
 
 
 def examine_nuclei(
-    view: View, points: Points, model: NucleusModel, progress: Progress, task: str
+    view: View, points: Points, model: NucleusModel, journal: Journal, task: str
 ) -> Tables:
     """The same tables for given points, in slide pixels. The index is the point's number."""
     view = view.at(model.config.mpp)
@@ -74,12 +73,22 @@ def examine_nuclei(
     def given(tile: Tile) -> Points:
         return placed[rows_in(tile)] - tile.box[:2]
 
+    def work(rest: Sequence[Tile]) -> Steps:
+        with closing(run_tiles(view, rest, model, given)) as results:
+            for tile, found in zip(rest, results, strict=True):
+                yield found.only(np.arange(len(owned[tile]))).arrays()
+
     yield _tabulate(_nothing(model), view, model)
-    with closing(_run_tiles(view, list(owned), model, progress, task, given)) as results:
-        for tile, found in results:
-            rows = owned[tile]
-            own = found.only(np.arange(len(rows)))._replace(points=points[rows])
-            yield _tabulate(own, view, model).set_axis(rows)
+    waiting = np.concatenate([np.empty(0, np.intp), *owned.values()])
+    with closing(journal.steps(task, list(owned), work)) as steps:
+        for found in _gathered(Found(**own) for own in steps):
+            rows, waiting = np.split(waiting, [len(found.points)])
+            yield _tabulate(found._replace(points=points[rows]), view, model).set_axis(rows)
+
+
+def _gathered(by_tile: Iterator[Found]) -> Iterator[Found]:
+    while some := [found.arrays() for found in islice(by_tile, TILES_PER_TABLE)]:
+        yield Found(**{name: np.concatenate([own[name] for own in some]) for name in some[0]})
 
 
 def outline_columns(found: Found, view: View) -> dict[str, NDArray[np.generic]]:
@@ -121,43 +130,3 @@ def _on_slide(points: Points, view: View) -> Points:
 def _grid(view: View, model: NucleusModel) -> Grid:
     margin_um = outlines.LONGEST_UM if isinstance(model, MicroNetModel) else MARGIN_UM
     return Grid(view, model.config.network.size_step_px, round(margin_um / view.mpp))
-
-
-def _run_tiles(
-    view: View,
-    tiles: list[Tile],
-    model: NucleusModel,
-    progress: Progress,
-    task: str,
-    given: Callable[[Tile], Points] | None = None,
-) -> Generator[tuple[Tile, Found], None, None]:
-    """Readers feed batches to the workers that run the network; results keep the tiles' order."""
-    on_gpu, cores = model.device.type == "cuda", network_threads()
-    # A tile for each core beats all cores on one tile, most of all on a busy machine.
-    workers = 1 if on_gpu else max(1, min(len(tiles), cores // math.ceil(cores / MOST_WORKERS)))
-    readers = min(usable_cores(), MOST_READERS) if on_gpu else 1 + cores // 8
-
-    def predict(work: tuple[list[Tile], NDArray[np.uint8]]) -> list[Found]:
-        batch, images = work
-        torch.set_num_threads(cores // workers)
-        try:
-            return examine(model, images, [given(tile) for tile in batch] if given else None)
-        except torch.OutOfMemoryError as error:
-            raise ModelError(
-                f"{model.device} ran out of memory; free it, or use --device cpu"
-            ) from error
-
-    progress(task, 0, len(tiles))
-    with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        pixels = stack.enter_context(closing(map_ahead(view.read, (t.box for t in tiles), readers)))
-        batches = (
-            (batch, np.stack([next(pixels) for _ in batch]))
-            for batch in in_batches(tiles, GPU_BATCH if on_gpu else 1)
-        )
-        results = stack.enter_context(closing(map_ahead(predict, batches, workers)))
-        for done, pair in enumerate(zip(tiles, chain.from_iterable(results), strict=True), start=1):
-            yield pair
-            progress(task, done, len(tiles))
-            if done % TILES_PER_RELEASE == 0:
-                release_free_memory()

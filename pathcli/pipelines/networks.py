@@ -31,29 +31,35 @@ class Found(NamedTuple):
         columns: list[Any] = [None if column is None else column[rows] for column in self]
         return Found(*columns)
 
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: column for name, column in self._asdict().items() if column is not None}
+
 
 @torch.inference_mode()
 def examine(
     model: NucleusModel, images: NDArray[np.uint8], given: Sequence[Points] | None
 ) -> list[Found]:
     """Each image's nuclei, however weak. Rows for any given points come first, in order."""
+    tensor = torch.from_numpy(images)
+    if model.device.type == "cuda":
+        tensor = tensor.pin_memory().to(model.device, non_blocking=True)
     if isinstance(model, PGTModel):
-        return _query(model, images, given)
-    return [_segment(model, one, given[i] if given else None) for i, one in enumerate(images)]
+        return _query(model, tensor, given)
+    seeds: Sequence[Points | None] = given or [None] * len(images)
+    return [_segment(model, *own) for own in zip(tensor, images, seeds, strict=True)]
 
 
 def check_finite(model: Model, *outputs: Tensor) -> None:
     if not all(output.isfinite().all() for output in outputs):
         raise ModelError(
             f"model {model.name} gave numbers that are not finite; its weights may be damaged"
+            + (", or too large for half precision: try --device cpu" if outputs[0].is_cuda else "")
         )
 
 
-def _query(
-    model: PGTModel, images: NDArray[np.uint8], given: Sequence[Points] | None
-) -> list[Found]:
+def _query(model: PGTModel, images: Tensor, given: Sequence[Points] | None) -> list[Found]:
     net, config = model.net, model.config
-    features = net.encode(torch.from_numpy(images).to(model.device))
+    features = net.encode(images)
     queries = net.propose(features)
     # The proposals stay as context, so a nucleus's type hardly depends on which others were given.
     for index, own in enumerate(given or ()):
@@ -73,8 +79,10 @@ def _query(
     return [Found(*(x[index, : len(own)] for x in arrays)) for index, own in enumerate(queries)]
 
 
-def _segment(model: MicroNetModel, pixels: NDArray[np.uint8], seeds: Points | None) -> Found:
-    output = model.net.segment(torch.from_numpy(pixels).to(model.device))
+def _segment(
+    model: MicroNetModel, image: Tensor, pixels: NDArray[np.uint8], seeds: Points | None
+) -> Found:
+    output = model.net.segment(image)
     check_finite(model, output)
     chances, mpp = output.cpu().numpy(), model.config.mpp
     inside = 1 - chances[..., 0]

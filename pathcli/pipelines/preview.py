@@ -13,15 +13,17 @@ from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from numpy.typing import NDArray
+from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from pathcli.figures import draw_scale_bar, figure_at
+from pathcli.journal import NO_JOURNAL
 from pathcli.nuclei.outlines import LONGEST_UM
 from pathcli.nuclei.table import OUTLINE, Points, points_of
 from pathcli.pipelines.detection import Run
 from pathcli.pipelines.inference import examine_nuclei
-from pathcli.runtime import no_progress
-from pathcli.slides.tissue import MASK_MPP, Tissue
+from pathcli.pipelines.roi import Drawn, Scope
+from pathcli.slides.tissue import MASK_MPP
 from pathcli.slides.view import Box, View
 
 OVERVIEW_PX = 1000
@@ -31,7 +33,7 @@ OUTLINE_COLOUR = "#00707a"
 
 
 def draw_preview(path: Path, run: Run, nuclei: pd.DataFrame) -> None:
-    view, tissue, palette = run.view, run.tissue, run.model.palette
+    view, scope, palette = run.view, run.scope, run.model.palette
     colours = {name: to_hex((r / 255, g / 255, b / 255)) for name, (r, g, b) in palette.items()}
     points = {name: points_of(nuclei[nuclei["class"] == name]) for name in palette}
     densities = {name: _density(own, view) for name, own in points.items()}
@@ -40,12 +42,12 @@ def draw_preview(path: Path, run: Run, nuclei: pd.DataFrame) -> None:
     with figure_at(path, (16, 12 if boxes else 8)) as figure:
         figure.suptitle(
             f"{view.slide.path.name}: {len(nuclei):,} nuclei in "
-            f"{tissue.area_mm2:.3g} mm² of tissue, {view.pixel_size.mpp:.3g} µm/px",
+            f"{scope.area.area_mm2:.3g} mm², {view.pixel_size.mpp:.3g} µm/px",
             fontsize=16,
         )
         grid = figure.add_gridspec(3 if boxes else 2, 2)
-        _draw_overview(figure.add_subfigure(grid[:2, 0]).subplots(), view, tissue, boxes)
-        _draw_densities(figure.add_subfigure(grid[:2, 1]), densities, colours, view, tissue)
+        _draw_overview(figure.add_subfigure(grid[:2, 0]).subplots(), view, scope, boxes)
+        _draw_densities(figure.add_subfigure(grid[:2, 1]), densities, colours, view, scope)
         if boxes:
             panels = figure.add_subfigure(grid[2, :]).subplots(1, CLOSE_UPS)
             for axes in panels:
@@ -106,10 +108,17 @@ def _choose_close_ups(
     return boxes
 
 
-def _show(axes: Axes, view: View, tissue: Tissue) -> None:
+def _show(axes: Axes, view: View, scope: Scope) -> None:
     """Frames the slide, in view pixels, and outlines the analysed area."""
-    if tissue.mask.any():
-        padded = np.pad(tissue.mask, 1)
+    if isinstance(scope.area, Drawn):
+        shapes = [annotation.shape for annotation in scope.annotations]
+        rings = shapely.get_rings(shapely.get_parts([scope.area.shape, *shapes]))
+        lines = [shapely.get_coordinates(ring) / view.scale for ring in rings]
+        axes.add_collection(LineCollection(lines, colors=OUTLINE_COLOUR, linewidths=1.2))
+    elif scope.area.mask.any():
+        # Coarser on a large slide, where a contour of every cell would take longer than the rest.
+        mask, step = scope.area.mask, 1 + max(scope.area.mask.shape) // OVERVIEW_PX
+        padded = np.pad(np.asarray(Image.fromarray(mask).convert("L").reduce(step)) > 0, 1)
         x, y = (
             (np.arange(cells) - 0.5) * side / (cells - 2)
             for cells, side in zip(padded.shape[::-1], (view.width, view.height), strict=True)
@@ -118,11 +127,11 @@ def _show(axes: Axes, view: View, tissue: Tissue) -> None:
     axes.set(xlim=(0, view.width), ylim=(view.height, 0), xticks=[], yticks=[])
 
 
-def _draw_overview(axes: Axes, view: View, tissue: Tissue, boxes: list[Box]) -> None:
+def _draw_overview(axes: Axes, view: View, scope: Scope, boxes: list[Box]) -> None:
     mpp = view.mpp * max(1, view.width / OVERVIEW_PX, view.height / OVERVIEW_PX)
-    pixels = view.at(mpp).whole() if mpp < MASK_MPP else tissue.thumbnail
+    pixels = view.at(mpp).whole() if mpp < MASK_MPP else scope.tissue.thumbnail
     axes.imshow(pixels, extent=(0, view.width, view.height, 0))
-    _show(axes, view, tissue)
+    _show(axes, view, scope)
     for number, box in enumerate(boxes, start=1):
         axes.add_patch(Rectangle(box[:2], *box.size, fill=False, color="black", lw=1.5))
         label = {"facecolor": "black", "pad": 2, "lw": 0}
@@ -137,7 +146,7 @@ def _draw_densities(
     densities: Mapping[str, NDArray[np.float64]],
     colours: Mapping[str, str],
     view: View,
-    tissue: Tissue,
+    scope: Scope,
 ) -> None:
     maps = [(name, density, colours[name]) for name, density in densities.items()]
     maps.append(("all nuclei", np.sum(list(densities.values()), axis=0), "#7a2a8c"))
@@ -149,7 +158,7 @@ def _draw_densities(
         )
         extent = (0, view.width, view.height, 0)
         image = axes.imshow(density, shades, vmin=0, vmax=max(density.max(), 1000), extent=extent)
-        _show(axes, view, tissue)
+        _show(axes, view, scope)
         axes.set_title(name)
         panel.colorbar(image, label="per mm²", shrink=0.7)
 
@@ -190,6 +199,6 @@ def _draw_outlines(
     view, reach = run.view, 2 * LONGEST_UM / run.view.mpp
     placed = points_of(nuclei) / view.scale
     near = nuclei[((placed + reach >= box[:2]) & (placed - reach < box[2:])).all(axis=1)]
-    traced = pd.concat(examine_nuclei(view, points_of(near), run.outliner, no_progress, ""))
+    traced = pd.concat(examine_nuclei(view, points_of(near), run.outliner, NO_JOURNAL, ""))
     rings = [shapely.get_coordinates(s) / view.scale for s in traced[OUTLINE].sort_index()]
     axes.add_collection(LineCollection(rings, colors=[colours[c] for c in near["class"]]))

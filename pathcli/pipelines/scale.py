@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from pathcli.errors import InputError
 from pathcli.model import SHIPPED, Model
 from pathcli.nets.ruler import CROP_PX, Ruler
+from pathcli.slides.opening import open_slide
 from pathcli.slides.pixel_size import PixelSize, pixel_size
-from pathcli.slides.slide import Slide, open_slide
+from pathcli.slides.slide import Slide
 from pathcli.slides.tissue import stained
 from pathcli.slides.view import Box, View
 

@@ -1,30 +1,34 @@
 """Calling the subtypes of many inputs, into files."""
 
 import json
-import time
-from collections import Counter
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import shapely
 
-from pathcli.errors import UsageError
-from pathcli.files import PathLike, as_paths, write_json
-from pathcli.model import Model
-from pathcli.nuclei.table import Colour
-from pathcli.nuclei.write import CALLS, format_of, write_features, write_table
-from pathcli.pipelines.batch import Report, run_batch
-from pathcli.pipelines.destination import SUMMARY, Destination, expand_inputs
+from pathcli.files import PathLike, write_json
+from pathcli.journal import Journal
+from pathcli.model import IViTModel, Model
+from pathcli.nuclei.write import CALLS, write_features, write_table
+from pathcli.pipelines.batch import run_batch
+from pathcli.pipelines.destination import SUMMARY, Destination, Outputs
+from pathcli.pipelines.inputs import expand_inputs
+from pathcli.pipelines.job import Job, Report
+from pathcli.pipelines.roi import check_roi, read_annotations, roi_file, survey, whole_image
 from pathcli.pipelines.scale import open_view
-from pathcli.pipelines.subtyping import Call, call_slide, load_subtyper
+from pathcli.pipelines.subtyping import call_slide, load_subtyper
 from pathcli.pipelines.summary import Summary
 from pathcli.runtime import Progress, no_progress
-from pathcli.slides.pixel_size import check_mpp
+from pathcli.slides.opening import name_of
+from pathcli.workspace import short_hash, workspace
 
 COLUMNS = ["input", "region", "status", "error", "label", "reason", "nuclei", "nuclei_found"]
-LAST_COLUMNS = ["in_slide_call", "mpp", "mpp_source", "model", "note"]
+LAST_COLUMNS = ["in_slide_call", "mpp", "mpp_source", "model", "note", "tissue_mm2"]
 GREY = (128, 128, 128)
 
 
@@ -33,10 +37,14 @@ def subtype_to_files(
     out: PathLike | None = None,
     *,
     roi: PathLike | None = None,
+    mask: bool = True,
     preview: bool = False,
     model: PathLike | Model | None = None,
     mpp: float | None = None,
+    force: bool = False,
     device: str = "auto",
+    scheduler: str | None = None,
+    all_gpus: bool = False,
     progress: Progress = no_progress,
     on_report: Callable[[Report], object] | None = None,
 ) -> list[Report]:
@@ -44,89 +52,120 @@ def subtype_to_files(
 
     An input that fails gets `status` "failed" and an `error`, and the rest go on.
     """
-    slides = expand_inputs(as_paths(inputs))
-    if roi and len(slides) > 1 and not Path(roi).is_dir():
-        raise UsageError("--roi is one slide's file; for many inputs give a folder of STEM.geojson")
-    destination = Destination.choose(Path(out) if out else None, None, slides, CALLS)
-    one_file = destination.file
-    if roi and one_file:
-        destination.spare(Path(roi, one_file.name) if Path(roi).is_dir() else Path(roi))
-    to_folder = bool(out) and not one_file
-    summary = Summary(destination.folder / SUMMARY if to_folder else None, COLUMNS, _row)
-    check_mpp(mpp)
-    loaded = load_subtyper(model, device)
-    features: list[str] = []
-    stems: Counter[str] = Counter()
+    slides = expand_inputs(inputs)
+    destination = Destination.choose(out, None, slides, CALLS)
+    annotations, to_folder = check_roi(roi, slides, destination), bool(out) and not destination.file
+    path = destination.folder / SUMMARY
+    summaries = [Summary(path, COLUMNS, lambda report: [_row(report)])] if to_folder else []
+    with workspace(destination.base(slides[0])) if destination.file else nullcontext() as parts:
+        job = SubtypeJob(
+            destination=destination,
+            to_folder=to_folder,
+            parts=parts,
+            roi=annotations,
+            mask=mask,
+            preview=preview,
+            model=model,
+            mpp=mpp,
+            force=force,
+            in_batch=len(slides) > 1,
+        )
+        if parts:
+            job.recall_earlier_calls()
+        reports = run_batch(
+            job, slides, summaries, device, progress, on_report, scheduler, all_gpus
+        )
+        if parts:
+            job.write_calls(reports)
+    return reports
 
-    def process(slide: Path) -> Report:
-        started = time.monotonic()
-        outputs = destination.outputs_for(slide) if to_folder else None
-        with open_view(slide, mpp, loaded.stage.detector, in_batch=len(slides) > 1) as view:
-            call = call_slide(view, loaded, roi, progress)
-            report = call.report | {"status": "ok", "seconds": round(time.monotonic() - started, 2)}
-            if preview:
+
+@dataclass(frozen=True, kw_only=True)
+class SubtypeJob(Job[IViTModel]):
+    """Calls go to a folder, to one file for all inputs, or nowhere."""
+
+    to_folder: bool
+    parts: Path | None  # for one file: where each input's record waits for the others
+
+    def load(self, device: str) -> IViTModel:
+        return load_subtyper(self.model, device)
+
+    def models(self, loaded: IViTModel) -> list[Model | None]:
+        return [loaded, *loaded.stage]
+
+    def place(self, slide: Path) -> Path | None:
+        if self.parts:
+            return self.parts / short_hash(os.path.realpath(slide))
+        return super().place(slide) if self.to_folder else None
+
+    def outputs(self, slide: Path) -> Outputs:
+        turn = self.destination.namesakes.get(os.path.realpath(slide), 1)
+        name = name_of(slide) + (f"-{turn}" if turn > 1 else "")
+        preview = self.destination.folder / f"{name}.subtype.preview.png" if self.preview else None
+        if self.to_folder:
+            return super().outputs(slide)._replace(preview=preview)
+        return Outputs(None, preview, self.place(slide))
+
+    def work(self, slide: Path, loaded: IViTModel, outputs: Outputs, journal: Journal) -> Report:
+        with open_view(slide, self.mpp, loaded.stage.detector, in_batch=self.in_batch) as view:
+            call = call_slide(view, survey(view, journal, self.roi, self.mask), loaded, journal)
+            if outputs.preview:
                 from pathcli.pipelines.subtype_preview import draw_call
 
-                stems[slide.stem.casefold()] += 1
-                twin = f"-{count}" if (count := stems[slide.stem.casefold()]) > 1 else ""
-                path = destination.folder / f"{slide.stem}{twin}.subtype.preview.png"
-                draw_call(path, view.at(loaded.config.mpp), call)
-                report["preview"] = str(path)
-        if outputs:
-            report["output"] = str(outputs.result)
-            write_features(outputs.result, _features(call, loaded.palette), {CALLS.key: report})
-            destination.record(slide, outputs, report)
-        elif one_file:
-            report["output"] = str(one_file)
-            features.extend(_features(call, loaded.palette))
+                draw_call(outputs.preview, view.at(loaded.config.mpp), call)
+        report = call.report | {"colors": {k: list(rgb) for k, rgb in loaded.palette.items()}}
+        if outputs.result:
+            write_features(outputs.result, self._features(report), {CALLS.key: report})
+        if self.destination.file:
+            report["output"] = str(self.destination.file)
         return report
 
-    reports: list[Report] = []
+    def recall_earlier_calls(self) -> None:
+        """The one file's record becomes a record for each of its inputs, which may be skipped."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            for report in json.loads(self._record().read_bytes()):
+                if (own := self.place(Path(report["input"]))) and not own.exists():
+                    own.write_text(json.dumps(report))
 
-    def collect(report: Report) -> None:
-        reports.append(report)
-        if on_report:
-            on_report(report)
+    def write_calls(self, reports: list[Report]) -> None:
+        """A run that made no call leaves the earlier file."""
+        path, called = self.destination.file, [r for r in reports if r["status"] == "ok"]
+        assert path and self.parts
+        if not called and path.exists():
+            return
+        draft, members = self.parts / path.name, {CALLS.key: reports}
+        if self.destination.format in ("csv", "parquet"):
+            rows = [_row(r | own) for r in reports for own in [r, *r.get("regions", ())]]
+            write_table(draft, [pd.DataFrame(rows).convert_dtypes()], members)
+        else:
+            write_features(draft, (own for r in called for own in self._features(r)), members)
+        write_json(self.parts / "record", reports)
+        draft.replace(path)
+        (self.parts / "record").replace(self._record())
 
-    try:
-        return run_batch(slides, process, summary, collect)
-    finally:  # an interrupted run keeps its calls; one that made none keeps the earlier file
-        if one_file and (features or (reports and not one_file.exists())):
-            _write_calls(one_file, reports, features)
-            write_json(destination.outputs_for(slides[0]).record, reports)
+    def _record(self) -> Path:
+        return Path(f"{self.destination.base(Path())}.run.json")
 
-
-def _write_calls(path: Path, reports: list[Report], features: list[str]) -> None:
-    if format_of(path) in ("csv", "parquet"):
-        rows = [
-            _row(report | own) for report in reports for own in [report, *report.get("regions", ())]
-        ]
-        write_table(path, [pd.DataFrame(rows).convert_dtypes()], {CALLS.key: reports})
-    else:
-        write_features(path, features, {CALLS.key: reports})
+    def _features(self, report: Report) -> Iterator[bytes]:
+        """An annotation for each region, classified by its call."""
+        slide, size = Path(report["input"]), tuple(report["size_px"])
+        drawn = read_annotations(roi_file(self.roi, slide), size) if self.roi else whole_image(size)
+        for annotation, own in zip(drawn, report.get("regions", [{}]), strict=True):
+            row = _row(report | own)
+            colour = report["colors"].get(row["label"], GREY)
+            properties = {
+                "objectType": "annotation",
+                "name": annotation.name or slide.name,
+                "classification": {"name": row["label"], "color": colour},
+                "measurements": {k: v for k, v in row.items() if k.startswith(("p_", "nuclei"))},
+                "metadata": {k: row[k] for k in ("input", "reason", "model", "note") if row[k]},
+            }
+            geometry = shapely.geometry.mapping(annotation.shape)
+            feature = {"type": "Feature", "geometry": geometry, "properties": properties}
+            yield json.dumps(feature).encode()
 
 
 def _row(report: Report) -> dict[str, Any]:
     chances = {f"p_{name}": value for name, value in report.get("probabilities", {}).items()}
     first, last = ({name: report.get(name) for name in names} for names in (COLUMNS, LAST_COLUMNS))
     return first | chances | last
-
-
-def _features(call: Call, palette: dict[str, Colour]) -> list[str]:
-    """An annotation for each region, classified by its call."""
-    features = []
-    for annotation, own in zip(call.annotations, call.report.get("regions", [{}]), strict=True):
-        row = _row(call.report | own)
-        texts = ("input", "reason", "model", "note")
-        properties = {
-            "objectType": "annotation",
-            "name": annotation.name or Path(row["input"]).name,
-            "classification": {"name": row["label"], "color": palette.get(row["label"], GREY)},
-            "measurements": {k: v for k, v in row.items() if k.startswith(("p_", "nuclei"))},
-            "metadata": {name: row[name] for name in texts if row[name]},
-        }
-        geometry = shapely.geometry.mapping(annotation.shape)
-        features.append(
-            json.dumps({"type": "Feature", "geometry": geometry, "properties": properties})
-        )
-    return features

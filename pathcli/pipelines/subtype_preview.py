@@ -47,7 +47,7 @@ def _draw_region(axes: Axes, view: View, call: Call) -> None:
     if mpp < MASK_MPP:
         coarse = view.at(mpp)
         box = Box(*(corners / coarse.scale + [[0], [1]]).astype(int).ravel().tolist())
-        pixels, (start, end) = coarse.read(box), np.reshape(box, (2, 2)) * coarse.scale
+        pixels, (start, end) = coarse.read_large(box), np.reshape(box, (2, 2)) * coarse.scale
     else:
         pixels, start, end = call.tissue.thumbnail, (0, 0), view.slide.size
     axes.imshow(pixels, extent=(start[0], end[0], end[1], start[1]))

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import shapely
 
 from pathcli.errors import UsageError
 from pathcli.files import PathLike
+from pathcli.journal import Journal
 from pathcli.model import DEFAULT_SUBTYPER, IViTModel, Model, load_model, load_stage
 from pathcli.nuclei.table import points_of
 from pathcli.nuclei.tokens import choose_nuclei, resized
 from pathcli.pipelines.detection import provenance
-from pathcli.pipelines.roi import Annotation, Drawn, read_annotations, roi_file
+from pathcli.pipelines.roi import Annotation, Drawn, Scope, survey, whole_image
 from pathcli.pipelines.scale import open_view
 from pathcli.pipelines.windows import Evidence, decide, measure_nuclei, pool, weigh
 from pathcli.runtime import Progress, no_progress
-from pathcli.slides.tissue import Tissue, find_tissue
+from pathcli.slides.tissue import Tissue
 from pathcli.slides.view import View
 
 INDETERMINATE = "indeterminate"
@@ -31,6 +31,7 @@ def subtype(
     image: PathLike,
     *,
     roi: PathLike | None = None,
+    mask: bool = True,
     model: PathLike | Model | None = None,
     mpp: float | None = None,
     device: str = "auto",
@@ -42,7 +43,8 @@ def subtype(
     """
     loaded = load_subtyper(model, device)
     with open_view(Path(image), mpp, loaded.stage.detector) as view:
-        return call_slide(view, loaded, roi, progress).report
+        journal = Journal(progress)
+        return call_slide(view, survey(view, journal, roi, mask), loaded, journal).report
 
 
 def load_subtyper(model: PathLike | Model | None, device: str) -> IViTModel:
@@ -67,19 +69,19 @@ class Call:
     nuclei: pd.DataFrame  # the kept ones, in µm, with the `attention` paid to each
 
 
-def call_slide(view: View, model: IViTModel, roi: PathLike | None, progress: Progress) -> Call:
-    slide, config = view.slide, model.config
-    drawn = read_annotations(roi_file(Path(roi), slide.path), slide.size) if roi else []
-    tissue = find_tissue(view)
-    nuclei = measure_nuclei(view, Drawn(drawn) if drawn else tissue, model.stage, progress)
-    annotations = drawn or [Annotation("", "", shapely.box(0, 0, *slide.size))]
+def call_slide(view: View, scope: Scope, model: IViTModel, journal: Journal) -> Call:
+    slide, config, drawn = view.slide, model.config, scope.annotations
+    nuclei = measure_nuclei(view, scope.area, model.stage, journal)
+    annotations = drawn or whole_image(slide.size)
 
     def read(some: list[Annotation]) -> tuple[list[Evidence], pd.DataFrame]:
         """The evidence at the pixel size and at both ends of its error, and the kept nuclei."""
-        size, own = view.pixel_size, nuclei[Drawn(some).contains(points_of(nuclei))]
+        size, own = view.pixel_size, nuclei[Drawn(some, view).contains(points_of(nuclei))]
         chosen = choose_nuclei(own, size[:2], config.nucleus_grades, config.selection)
-        logits, attention = weigh(model, view, chosen, progress)
-        doubted = [weigh(model, view.stretched(f), resized(chosen, f))[0] for f in size.doubt]
+        logits, attention = weigh(model, view, chosen, journal)
+        doubted = [
+            weigh(model, view.stretched(f), resized(chosen, f), journal)[0] for f in size.doubt
+        ]
         evidence = [Evidence.of(x, chosen, len(own), config) for x in (logits, *doubted)]
         return evidence, chosen.assign(attention=attention * len(chosen))
 
@@ -92,11 +94,13 @@ def call_slide(view: View, model: IViTModel, roi: PathLike | None, progress: Pro
     if drawn:
         report["regions"] = [
             {"region": annotation.name, **_verdict(model, own), "in_slide_call": counts}
+            | {"tissue_mm2": round(Drawn([annotation], view).area_mm2, 6)}
             for annotation, own, counts in zip(drawn, readings, counted, strict=True)
         ]
-    report |= {"note": _note(model), **provenance(view, model)}
+    report |= {"tissue_mm2": round(scope.area.area_mm2, 6), "area_source": scope.source}
+    report |= {"size_px": list(slide.size), "note": _note(model), **provenance(view, model)}
     report["nuclei_models"] = [part.name for part in model.stage if part]
-    return Call(report, tissue, annotations, pd.concat(attended).groupby(level=0).first())
+    return Call(report, scope.tissue, annotations, pd.concat(attended).groupby(level=0).first())
 
 
 def _counted(annotations: list[Annotation]) -> list[bool]:

@@ -1,6 +1,7 @@
 """Region, nuclei, windows, i-ViT: the path that `subtype`, `train` and `eval` share."""
 
 import math
+from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -12,13 +13,13 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 
 from pathcli.configs import IViTModelConfig
+from pathcli.journal import NO_JOURNAL, Journal, Steps
 from pathcli.model import IViTModel, Stage
 from pathcli.nets.ivit import PATCH_PX, Tokens
 from pathcli.nuclei.table import OUTLINE, Points, points_of
 from pathcli.nuclei.tokens import Selection, in_windows
 from pathcli.pipelines.detection import run_stage
 from pathcli.pipelines.networks import check_finite
-from pathcli.runtime import Progress, no_progress
 from pathcli.slides.tiles import Area
 from pathcli.slides.view import Box, View
 
@@ -38,8 +39,8 @@ class Evidence(NamedTuple):
         return cls(logits, len(chosen), found, int((chosen["grade"] >= config.min_grade).sum()))
 
 
-def measure_nuclei(view: View, area: Area, stage: Stage, progress: Progress) -> pd.DataFrame:
-    with closing(run_stage(view, area, stage, stage.detector.config.threshold, progress)) as tables:
+def measure_nuclei(view: View, area: Area, stage: Stage, journal: Journal) -> pd.DataFrame:
+    with closing(run_stage(view, area, stage, stage.detector.config.threshold, journal)) as tables:
         return pd.concat((table.drop(columns=OUTLINE) for table in tables), ignore_index=True)
 
 
@@ -71,7 +72,7 @@ def window_tokens(view: View, chosen: pd.DataFrame, selection: Selection) -> Tok
 
 @torch.inference_mode()
 def weigh(
-    model: IViTModel, view: View, chosen: pd.DataFrame, progress: Progress = no_progress
+    model: IViTModel, view: View, chosen: pd.DataFrame, journal: Journal = NO_JOURNAL
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """A region's logits, and each nucleus's share of the attention.
 
@@ -80,14 +81,19 @@ def weigh(
     selection, view = model.config.selection, view.at(model.config.mpp)
     logits, attention = np.zeros(len(model.config.classes)), np.zeros(len(chosen))
     windows = in_windows(points_of(chosen), selection.window_um) if len(chosen) else []
-    for done, rows in enumerate(windows, start=1):
-        top, share = rows[: selection.top], len(rows) / len(chosen)
-        tokens = window_tokens(view, chosen.iloc[top], selection)
-        own, paid = model.net(Tokens(*(field[None] for field in tokens)).to(model.device))
-        check_finite(model, own)
-        logits += share * own[0].cpu().numpy()
-        attention[top] = share * (paid[0] / paid.sum()).cpu().numpy()
-        progress(f"{view.slide.path.name}, windows", done, len(windows))
+
+    def work(rest: Sequence[NDArray[np.intp]]) -> Steps:
+        for rows in rest:
+            tokens = window_tokens(view, chosen.iloc[rows[: selection.top]], selection)
+            own, paid = model.net(Tokens(*(field[None] for field in tokens)).to(model.device))
+            check_finite(model, own)
+            yield {"logits": own[0].cpu().numpy(), "paid": (paid[0] / paid.sum()).cpu().numpy()}
+
+    steps = journal.steps(f"{view.slide.path.name}, windows", windows, work)
+    for rows, step in zip(windows, steps, strict=True):
+        share = len(rows) / len(chosen)
+        logits += share * step["logits"]
+        attention[rows[: selection.top]] = share * step["paid"]
     return logits, attention
 
 

@@ -1,17 +1,21 @@
 """A slide as it looks at another pixel size."""
 
 import math
+from collections.abc import Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from pathcli.journal import NO_JOURNAL, Journal, Steps
 from pathcli.slides.pixel_size import PixelSize
 from pathcli.slides.slide import GLASS, Slide
 from pathcli.threads import map_ahead, usable_cores
 
-BLOCK_PX = 2048  # the most of a level that a thread of `whole` holds at once
+BLOCK_PX = 1024  # the most of a level that a thread of `read_large` holds at once
+QUIET_BLOCKS = 16  # so few need no progress
 
 
 class Box(NamedTuple):
@@ -25,6 +29,14 @@ class Box(NamedTuple):
     @property
     def size(self) -> tuple[int, int]:
         return self.right - self.left, self.bottom - self.top
+
+    def grid(self, step: int) -> list["Box"]:
+        """Boxes that cover it once, row by row."""
+        return [
+            Box(left, top, min(left + step, self.right), min(top + step, self.bottom))
+            for top in range(self.top, self.bottom, step)
+            for left in range(self.left, self.right, step)
+        ]
 
 
 class View:
@@ -48,34 +60,39 @@ class View:
 
     def read(self, box: Box) -> NDArray[np.uint8]:
         """(H, W, 3) pixels; beyond the slide's edge they are glass."""
-        out = Image.new("RGB", box.size, GLASS)
         inside = Box(
             max(box.left, 0),
             max(box.top, 0),
             min(box.right, self.width),
             min(box.bottom, self.height),
         )
+        if inside == box:
+            return np.asarray(self._resample(box))
+        out = Image.new("RGB", box.size, GLASS)
         if min(inside.size) > 0:
             out.paste(self._resample(inside), (inside.left - box.left, inside.top - box.top))
         return np.asarray(out)
 
-    def whole(self) -> NDArray[np.uint8]:
+    def whole(self, journal: Journal = NO_JOURNAL) -> NDArray[np.uint8]:
+        return self.read_large(Box(0, 0, self.width, self.height), journal)
+
+    def read_large(self, within: Box, journal: Journal = NO_JOURNAL) -> NDArray[np.uint8]:
+        """In blocks, on all cores: a slide with no pyramid is never held at full size."""
         step = max(1, int(BLOCK_PX * self.slide.downsamples[self._level] / self.scale.max()))
-        out = np.empty((self.height, self.width, 3), np.uint8)
-        boxes = self.grid(step)
-        for box, pixels in zip(
-            boxes, map_ahead(self.read, boxes, min(usable_cores(), 8)), strict=True
-        ):
-            out[box.top : box.bottom, box.left : box.right] = pixels
+        out, boxes = np.empty((*within.size[::-1], 3), np.uint8), within.grid(step)
+
+        def work(rest: Sequence[Box]) -> Steps:
+            return map_ahead(lambda box: {"pixels": self.read(box)}, rest, min(usable_cores(), 16))
+
+        task = f"{self.slide.path.name}, overview" if len(boxes) > QUIET_BLOCKS else ""
+        with closing(journal.steps(task, boxes, work)) as blocks:
+            for box, block in zip(boxes, blocks, strict=True):
+                left, top, right, bottom = np.subtract(box, within[:2] * 2)
+                out[top:bottom, left:right] = block["pixels"]
         return out
 
     def grid(self, step: int) -> list[Box]:
-        """Boxes that cover the view once, row by row."""
-        return [
-            Box(left, top, min(left + step, self.width), min(top + step, self.height))
-            for top in range(0, self.height, step)
-            for left in range(0, self.width, step)
-        ]
+        return Box(0, 0, self.width, self.height).grid(step)
 
     def _resample(self, box: Box) -> Image.Image:
         downsample = self.slide.downsamples[self._level]

@@ -15,14 +15,8 @@ from pathcli.slides.slide import GLASS
 Random = np.random.Generator
 
 OVERHANG_PX = 16  # crops cross the image's edge, as tiles do
-NOT_TISSUE = [
-    (243, 243, 243),
-    (230, 228, 232),
-    (0, 0, 0),
-    (35, 35, 40),
-    (30, 60, 160),
-    (30, 120, 80),
-]
+FILLS = [(243, 243, 243), (230, 228, 232), (0, 0, 0)]
+INKS = [(35, 35, 40), (30, 60, 160), (30, 120, 80), (20, 30, 110), (70, 160, 150)]
 
 
 class Crop(NamedTuple):
@@ -38,7 +32,7 @@ def random_crop(image: Image.Image, points: Points, side: int, rng: Random) -> C
     points = (points - to_image[:, 2]) @ np.linalg.inv(to_image[:, :2]).T
     if rng.random() < 0.85:
         crop = Image.fromarray(restain(np.asarray(crop), rng))
-    hidden = _cover(crop, rng) if rng.random() < 0.05 else np.zeros((side, side), bool)
+    hidden = _cover(crop, rng) if rng.random() < 0.06 else np.zeros((side, side), bool)
     columns, rows = points.clip(0, side - 1).astype(int).T
     visible = (points.min(axis=1) >= 0) & (points.max(axis=1) < side) & ~hidden[rows, columns]
     pixels = np.array(degrade(crop, rng))
@@ -48,9 +42,9 @@ def random_crop(image: Image.Image, points: Points, side: int, rng: Random) -> C
 
 def degrade(crop: Image.Image, rng: Random) -> Image.Image:
     """Now and then, poor focus or harsh compression."""
-    if rng.random() < 0.15:
+    if rng.random() < 0.2:
         crop = crop.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1.1)))
-    if rng.random() < 0.15:
+    if rng.random() < 0.2:
         jpeg = io.BytesIO()
         crop.save(jpeg, "JPEG", quality=int(rng.integers(40, 90)))
         crop = Image.open(jpeg)
@@ -108,7 +102,16 @@ def _cover(crop: Image.Image, rng: Random) -> NDArray[np.bool_]:
     along = 2 * side * np.array([math.cos(angle), math.sin(angle)])
     ends = [*(through - along), *(through + along)]
     ImageDraw.Draw(mask).line(ends, 255, int(rng.integers(side // 8, side)))
-    grain = rng.normal(0, rng.uniform(0, 12), (side // 4, side // 4, 1))
-    paint = rng.choice(NOT_TISSUE) + rng.normal(0, 6, 3) + grain
-    crop.paste(Image.fromarray(paint.clip(0, 255).astype(np.uint8)).resize(crop.size), mask=mask)
+    crop.paste(_not_tissue(side, rng), mask=mask)
     return np.asarray(mask) > 0
+
+
+def _not_tissue(side: int, rng: Random) -> Image.Image:
+    """Glass or fill, and on it ink of any cover: from specks like dust to a solid stroke."""
+    cells = int(rng.integers(side // 24, side // 3))
+    noise = Image.fromarray(rng.normal(size=(cells, cells)).astype(np.float32))
+    mottle = np.asarray(noise.resize((side, side), Image.Resampling.BICUBIC))[..., None]
+    cover = (mottle * rng.uniform(0.1, 1) + rng.uniform(-2, 1.5)).clip(0, 1)
+    under, ink = (rng.choice(colours) + rng.normal(0, 6, 3) for colours in (FILLS, INKS))
+    paint = under + cover * (ink - under) + rng.normal(0, rng.uniform(0, 4), mottle.shape)
+    return Image.fromarray(paint.clip(0, 255).astype(np.uint8))

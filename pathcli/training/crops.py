@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pathcli.errors import InputError
 from pathcli.nuclei.table import Points, points_of
-from pathcli.slides.slide import open_slide
+from pathcli.slides.opening import open_slide
 from pathcli.slides.view import View
 from pathcli.training.augment import Crop, Random, random_crop
 from pathcli.training.examples import Example, allowed_classes

@@ -1,5 +1,6 @@
 """Labelled images: what `train` learns from and `eval` scores against."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +11,18 @@ import shapely
 from numpy.typing import NDArray
 
 from pathcli.errors import InputError
+from pathcli.nuclei.delimited import numbers, read_delimited
 from pathcli.nuclei.outlines import rasterise
 from pathcli.nuclei.published import load_mat
-from pathcli.nuclei.read import check_inside, numbers, read_delimited, read_nuclei, reading
+from pathcli.nuclei.read import check_inside, read_nuclei
+from pathcli.nuclei.source import reading
 from pathcli.nuclei.table import OUTLINE, points_of
+from pathcli.slides.opening import open_slide
 from pathcli.slides.pixel_size import PixelSize, pixel_size
-from pathcli.slides.slide import open_slide
 from pathcli.training.layouts import UNSPLIT, Layout, find_layout
 from pathcli.training.recipe import Source
+
+MAX_MASK_PIXELS = 400_000_000  # outlines are compared as masks, so larger images keep only points
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ def load_training_split(source: Source) -> list[Example]:
 
 def has_outlines(example: Example) -> bool:
     nuclei = example.nuclei
+    if math.prod(example.size) > MAX_MASK_PIXELS:
+        return False
     if example.labels.suffix.lower() == ".mat" or not len(nuclei):
         return True
     return OUTLINE in nuclei and bool(shapely.area(nuclei[OUTLINE]).all())
@@ -70,8 +77,8 @@ def read_instances(example: Example) -> NDArray[np.int32]:
         return np.searchsorted(np.union1d(mask, [0]), mask).astype(np.int32)
     if not has_outlines(example):
         raise InputError(
-            f"{labels} holds points, but this needs an outline of every nucleus: "
-            "polygons in GeoJSON, or a .mat mask"
+            f"{labels} holds points, but this needs an outline of every nucleus: polygons in "
+            f"GeoJSON or a .mat mask, on an image of up to {MAX_MASK_PIXELS:,} pixels"
         )
     return rasterise(np.array(nuclei.get(OUTLINE, []), object), example.size)
 
@@ -88,7 +95,7 @@ def _listed_mpp(path: Path) -> dict[str, float]:
 def read_for_image(
     path: Path, size: tuple[int, int], scale: PixelSize, source: Source
 ) -> pd.DataFrame:
-    nuclei = read_nuclei(path, source.type_names, scale[:2])
+    nuclei = read_nuclei(path, source.type_names, scale[:2], math.prod(size) <= MAX_MASK_PIXELS)
     check_inside(points_of(nuclei), size, scale.mpp, path)
     return rename_classes(nuclei, source.rename)
 

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pathcli.errors import InputError, UsageError
+from pathcli.nuclei.delimited import read_delimited
 from pathcli.nuclei.published import RCC_GRADES, load_mat
-from pathcli.nuclei.read import read_delimited, reading, stem_of
-from pathcli.slides.slide import list_slides
+from pathcli.nuclei.read import stem_of
+from pathcli.nuclei.source import reading
+from pathcli.slides.opening import list_slides
 
 SPLIT_FOLDERS = {
     "train": "train",

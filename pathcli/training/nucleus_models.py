@@ -13,6 +13,7 @@ from pathcli.errors import InputError, UsageError
 from pathcli.model import MicroNetModel, Model, NucleusModel, PGTModel
 from pathcli.nets.micronet import MicroNet, MicroNetConfig
 from pathcli.nets.pgt.config import SIZES
+from pathcli.nets.pgt.int8 import measure_ranges
 from pathcli.nets.pgt.model import PGT
 from pathcli.runtime import Progress
 from pathcli.training.card import nucleus_card
@@ -36,6 +37,7 @@ from pathcli.training.model_folder import (
     load_parent,
     write_history,
 )
+from pathcli.training.pruning import pruned, thinner
 from pathcli.training.recipe import MicroNetRecipe, PGTRecipe, Recipe
 from pathcli.training.validation import validate
 
@@ -55,7 +57,7 @@ def train_pgt(
     sizes = recipe.changed(SIZES[recipe.size])
     training, validation = _load_sets(recipe)
     parent = load_parent(recipe, PGTModel)
-    sizes = parent.config.network if parent else sizes
+    sizes = thinner(parent.config.network, recipe) if parent else sizes
     settled = _settle(recipe, training, validation, parent)
     if strange := set(recipe.class_offsets) - set(settled["classes"]):
         raise UsageError(f"class_offsets names {', '.join(sorted(strange))}, which is no class")
@@ -74,7 +76,7 @@ def train_pgt(
     torch.manual_seed(recipe.seed)
     model = PGTModel(config, PGT(sizes, len(config.classes)))
     if parent:
-        _inherit(model, parent)
+        _inherit(model, replace(parent, net=pruned(parent.net, sizes, course.typical_images())))
     elif recipe.backbone and not (folder / CHECKPOINT).exists():
         load_backbone(model.net, recipe.backbone)
     start = recipe.init or (f"timm's {recipe.backbone}" if recipe.backbone else "random weights")
@@ -128,7 +130,10 @@ def _fit(
         progress, "training", validation_row, lambda: write_history(folder, trainer.history)
     )
     last = trainer.history[-1]
-    kept = Model(model.config.model_copy(update={"threshold": last["threshold"]}), model.net)
+    measured = {"threshold": last["threshold"]}
+    if isinstance(course, PGTCourse):
+        measured["input_ranges"] = measure_ranges(trainer.average, course.typical_images())
+    kept = Model(model.config.model_copy(update=measured), model.net)
     card = nucleus_card(kept.config, course.steps, start, training, last["validation"])
     return finish(folder, kept, course.recipe, card, trainer.history, last["validation"])
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pathcli.journal import NO_JOURNAL
 from pathcli.model import MicroNetModel, NucleusModel, Stage
 from pathcli.pipelines.detection import run_stage
-from pathcli.runtime import no_progress
-from pathcli.slides.slide import open_slide
+from pathcli.slides.opening import open_slide
 from pathcli.slides.tissue import find_tissue
 from pathcli.slides.view import View
 from pathcli.training import metrics
@@ -22,7 +22,7 @@ THRESHOLDS = np.arange(20, 81, 2) / 100
 def predict(example: Example, stage: Stage, threshold: float) -> pd.DataFrame:
     with open_slide(example.image) as slide:
         view = View(slide, example.pixel_size, stage.detector.config.mpp)
-        tables = run_stage(view, find_tissue(view), stage, threshold, no_progress)
+        tables = run_stage(view, find_tissue(view), stage, threshold, NO_JOURNAL)
         return pd.concat(tables, ignore_index=True)
 
 

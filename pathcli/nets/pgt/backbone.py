@@ -46,18 +46,18 @@ def plan_windows(
 class WindowAttention(nn.Module):
     relative_index: Tensor
 
-    def __init__(self, width: int, window: int, shift: int) -> None:
+    def __init__(self, width: int, heads: int, window: int, shift: int) -> None:
         super().__init__()
-        self.window, self.shift, self.heads = window, shift, width // HEAD_WIDTH
-        self.qkv = nn.Linear(width, 3 * width)
-        self.proj = nn.Linear(width, width)
+        self.window, self.shift, self.heads = window, shift, heads
+        self.qkv = nn.Linear(width, 3 * heads * HEAD_WIDTH)
+        self.proj = nn.Linear(heads * HEAD_WIDTH, width)
         span = 2 * window - 1
         self.relative_position_bias_table = nn.Parameter(torch.zeros(span**2, self.heads))
         cell = (torch.arange(window)[:, None] * span + torch.arange(window)).flatten()
         self.register_buffer("relative_index", cell[:, None] - cell + span**2 // 2, False)
 
     def forward(self, x: Tensor, height: int, width: int) -> Tensor:
-        batch, length, channels = x.shape
+        (batch, length, _), channels = x.shape, self.heads * HEAD_WIDTH
         prompts, area = length - height * width, self.window**2
         slots = area + prompts
         windows = plan_windows(height, width, self.window, self.shift, prompts, x.device)
@@ -93,12 +93,13 @@ def _attend(qkv: Tensor, bias: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, window: int, shift: int) -> None:
+    def __init__(self, config: PGTConfig, stage: int, shift: int) -> None:
         super().__init__()
+        width = config.stage_widths[stage]
         self.norm1 = nn.LayerNorm(width)
-        self.attn = WindowAttention(width, window, shift)
+        self.attn = WindowAttention(width, config.stage_heads[stage], config.window, shift)
         self.norm2 = nn.LayerNorm(width)
-        self.mlp = MLP(width, 4 * width)
+        self.mlp = MLP(width, config.mlp_ratio * width)
 
     def forward(self, x: Tensor, height: int, width: int) -> Tensor:
         x = x + self.attn(self.norm1(x), height, width)
@@ -131,10 +132,11 @@ class PatchEmbedding(nn.Module):
 
 
 class Stage(nn.Module):
-    def __init__(self, width: int, depth: int, window: int, merges: bool) -> None:
+    def __init__(self, config: PGTConfig, stage: int) -> None:
         super().__init__()
-        self.downsample = PatchMerging(width // 2) if merges else None
-        self.blocks = nn.ModuleList(Block(width, window, i % 2 * window // 2) for i in range(depth))
+        self.downsample = PatchMerging(config.stage_widths[stage - 1]) if stage else None
+        shifts = (i % 2 * config.window // 2 for i in range(config.depths[stage]))
+        self.blocks = nn.ModuleList(Block(config, stage, shift) for shift in shifts)
 
     def forward(self, image: Tensor, prompts: Tensor) -> tuple[Tensor, Tensor]:
         _, height, width, _ = image.shape
@@ -155,10 +157,7 @@ class PromptedSwin(nn.Module):
         super().__init__()
         self.window = config.window
         self.patch_embed = PatchEmbedding(config.embed_width)
-        self.layers = nn.ModuleList(
-            Stage(width, depth, config.window, merges=width > config.embed_width)
-            for width, depth in zip(config.stage_widths, config.depths, strict=True)
-        )
+        self.layers = nn.ModuleList(Stage(config, stage) for stage in range(len(config.depths)))
 
     def forward(self, images: Tensor, prompts: Tensor) -> list[Tensor]:
         """(B, H, W, 3) and (G, C) -> a (B, h, w, c) map per stage."""

@@ -1,6 +1,6 @@
 """The sizes of a PGT."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 PATCH_PX = 4
 HEAD_WIDTH = 32  # of the backbone's attention heads
@@ -12,8 +12,12 @@ class PGTConfig:
 
     embed_width: int = 96
     depths: tuple[int, ...] = (1, 2, 2)
+    mlp_ratio: int = 4
+    backbone_heads: tuple[int, ...] = ()  # by stage; by default they span the stage's width
     window: int = 6
     prompts: int = 16
+    prompted_backbone: bool = True  # this and the next are the switches of the paper's Table 2
+    grouping: bool = True
     extra_level: bool = False  # one more feature level, at half the last stage's resolution
     width: int = 96
     heads: int = 4
@@ -28,18 +32,16 @@ class PGTConfig:
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
-        sizes = [
-            size
-            for name, size in vars(self).items()
-            if name not in ("depths", "extra_level", "dropout")
-        ]
+        sizes = [getattr(self, field.name) for field in fields(self) if field.type is int]
         if (
-            not all(1 <= size <= 4096 for size in (*sizes, *self.depths))
+            not all(1 <= size <= 4096 for size in (*sizes, *self.depths, *self.backbone_heads))
             or not 0 <= self.dropout < 1
         ):
             raise ValueError("sizes run from 1 to 4096, and dropout from 0 to 1")
         if not 2 <= len(self.depths) <= 4:
             raise ValueError("depths lists two to four stages")
+        if len(self.backbone_heads) not in (0, len(self.depths)):
+            raise ValueError("backbone_heads has a number for each stage")
         if (
             self.embed_width % HEAD_WIDTH
             or self.width % self.heads
@@ -52,6 +54,10 @@ class PGTConfig:
     @property
     def stage_widths(self) -> list[int]:
         return [self.embed_width * 2**stage for stage in range(len(self.depths))]
+
+    @property
+    def stage_heads(self) -> list[int]:
+        return list(self.backbone_heads) or [width // HEAD_WIDTH for width in self.stage_widths]
 
     @property
     def levels(self) -> int:

@@ -111,18 +111,14 @@ def _cell_centres(*shape: int, device: torch.device) -> Tensor:
 
 
 def nearest_queries(points: Tensor, valid: Tensor, count: int) -> Tensor:
-    """(B, Q, count) indices of each query's nearest in its own image; itself where there are few.
-
-    The valid queries of an image come first.
-    """
+    """(B, Q, count) indices of each query's nearest in its own image; itself if there are few."""
     batch, length = valid.shape
     nearest = torch.arange(length, device=points.device)[:, None].repeat(batch, 1, count)
-    for image, total in enumerate(valid.sum(dim=1).tolist()):
-        own, found = points[image, :total], min(count, total)
-        for start in range(0, total, 1024):  # in slices, so that memory is linear in Q
-            distances = torch.cdist(own[start : start + 1024], own)
-            closest = distances.topk(found, largest=False).indices
-            nearest[image, start : start + len(closest), :found] = closest
+    for start in range(0, length, 1024):  # in slices, so that memory is linear in Q
+        rows, found = slice(start, start + 1024), min(count, length)
+        distances = torch.cdist(points[:, rows], points).masked_fill_(~valid[:, None], math.inf)
+        apart, closest = distances.topk(found, largest=False)
+        nearest[:, rows, :found] = closest.where(apart.isfinite(), nearest[:, rows, :found])
     return nearest
 
 

@@ -1,5 +1,6 @@
 """The whole network (figure 1): `encode` an image, then `decode` its proposals or given points."""
 
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -75,8 +76,11 @@ class PGT(nn.Module):
         return self.decode(features, self.propose(features) if points is None else points)[-1]
 
     def encode(self, images: Tensor) -> Features:
-        prompts = self.prompts if self.prompted else self.prompts.detach()[:0]
-        first, *rest = self.backbone((images - self.pixel_mean) / self.pixel_std, prompts)
+        prompted = self.prompted and self.config.prompted_backbone
+        prompts = self.prompts if prompted else self.prompts.detach()[:0]
+        # By whole rows: broadcasting over an axis of three is several times slower.
+        mean, std = (x.repeat(images.shape[2], 1) for x in (self.pixel_mean, self.pixel_std))
+        first, *rest = self.backbone((images.float() - mean).div_(std), prompts)
         levels = self.encoder(self.neck(rest))
         return Features(levels, *self.proposals(first, levels[0]))
 
@@ -114,9 +118,19 @@ class PGT(nn.Module):
         return predictions
 
     def _classify(self, stage: int, queries: Tensor, valid: Tensor) -> Tensor:
-        if stage and self.prompted:
+        if stage and self.prompted and self.config.grouping:
             return self.classifiers[stage - 1](queries, valid, self.prompts)
         return self.plain_classifier(queries)
+
+    def observe(
+        self, layers: Iterable[nn.Module], watch: Callable[..., None], images: Iterable[Tensor]
+    ) -> None:
+        """Encodes batches of images, calling `watch` with each of the layers and its inputs."""
+        hooks = [layer.register_forward_pre_hook(watch) for layer in layers]
+        for batch in images:
+            self.encode(batch.to(self.prompts.device))
+        for hook in hooks:
+            hook.remove()
 
     def adopt(self, other: "PGT") -> None:
         """Take all of a network's weights except those that belong to its classes."""

@@ -42,8 +42,9 @@ def find_peaks(logits: Tensor, stride: int) -> list[Tensor]:
     is_peak = centre > PEAK_LOGIT
     for before, after in zip(around[:4], around[5:], strict=True):
         is_peak &= (centre > before) & (centre >= after)  # a plateau gives one peak
-    peaks = []
-    for mask, scores in zip(is_peak, centre, strict=True):
-        order = scores[mask].argsort(descending=True, stable=True)
-        peaks.append((mask.nonzero()[order].flip(1) + 0.5) * stride)
-    return peaks
+    # All images at once: on a GPU, each selection by a mask waits for the device.
+    image, row, column = is_peak.nonzero().T
+    order = centre[image, row, column].argsort(descending=True, stable=True)
+    order = order[image[order].argsort(stable=True)]
+    peaks = (torch.stack([column, row], dim=1)[order] + 0.5) * stride
+    return list(peaks.split(is_peak.sum(dim=(1, 2)).tolist()))

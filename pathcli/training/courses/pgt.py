@@ -1,5 +1,7 @@
 """PGT learns from crops and the points in them."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,6 +15,8 @@ from pathcli.training.company import graft, oddness
 from pathcli.training.crops import Crops, Scaled
 from pathcli.training.loop import Batch, Course
 from pathcli.training.recipe import PGTRecipe
+
+TYPICAL_BATCHES = 32
 
 
 class PGTCourse(Course[PGT]):
@@ -44,6 +48,10 @@ class PGTCourse(Course[PGT]):
         points = crop.points[crop.visible].astype(np.float32)
         weights = 1 + recipe.odd_weight * oddness(points * recipe.mpp, allowed[rows])
         return crop.pixels, points, allowed[rows], *np.array([tumour[rows], weights], np.float32)
+
+    def typical_images(self) -> Iterator[Tensor]:
+        """Batches from which to measure the network's activations."""
+        return (self[step][0] for step in range(min(self.steps, TYPICAL_BATCHES)))
 
     def losses(self, net: PGT, batch: Batch, step: int) -> dict[str, Tensor]:
         images, counts, class_weights, *labels = batch

@@ -14,15 +14,18 @@ from numpy.typing import NDArray
 from pathcli import __version__
 from pathcli.errors import InputError
 from pathcli.files import replacing
+from pathcli.journal import NO_JOURNAL
 from pathcli.model import IViTModel, Stage
 from pathcli.nuclei import outlines
 from pathcli.nuclei.read import read_nuclei
 from pathcli.nuclei.table import points_of
 from pathcli.nuclei.tokens import choose_nuclei
 from pathcli.pipelines.windows import Evidence, measure_nuclei, weigh
-from pathcli.runtime import Progress, no_progress
+from pathcli.runtime import Progress
+from pathcli.slides.opening import files_of, open_slide
 from pathcli.slides.pixel_size import PixelSize, pixel_size
-from pathcli.slides.slide import PlainImage, Slide, open_slide
+from pathcli.slides.plain import PlainImage
+from pathcli.slides.slide import Slide
 from pathcli.slides.tissue import find_tissue
 from pathcli.slides.view import View
 from pathcli.training.examples import Example, read_instances
@@ -64,7 +67,7 @@ def load_fields(regions: Sequence[Region], model: IViTModel, progress: Progress)
     for region in regions:
         with ExitStack() as stack:
             slide = stack.enter_context(open_slide(region.image))
-            with region.image.open("rb") as file:
+            with files_of(region.image)[0].open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
             view = View(slide, pixel_size(slide, region.mpp, in_batch=True), config.mpp)
             if region.masks and config.nucleus_grades:
@@ -88,7 +91,7 @@ def _cached_nuclei(view: View, digest: str, stage: Stage) -> pd.DataFrame:
     path = home / "pathcli" / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.parquet"
     with suppress(OSError, ValueError):
         return pd.read_parquet(path)
-    nuclei = measure_nuclei(view, find_tissue(view), stage, no_progress)
+    nuclei = measure_nuclei(view, find_tissue(view), stage, NO_JOURNAL)
     with (
         suppress(OSError),
         replacing(path) as temporary,

@@ -7,8 +7,10 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from pathcli.errors import InputError
-from pathcli.nuclei.read import numbers, read_delimited, reading, stem_of
-from pathcli.slides.slide import list_slides
+from pathcli.nuclei.delimited import is_filled, numbers, read_delimited
+from pathcli.nuclei.read import stem_of
+from pathcli.nuclei.source import reading
+from pathcli.slides.opening import list_slides
 from pathcli.training.layouts import SPLIT_FOLDERS, UNSPLIT, find_layout
 from pathcli.training.recipe import Source
 
@@ -98,7 +100,7 @@ def _listed(path: Path) -> list[Region]:
                 raise ValueError(f"no column is named {name}; if '{like[0]}' holds it, rename that")
         table = table.reindex(columns=["image", "label", "patient", "split", "mpp"], fill_value="")
         table["mpp"] = numbers(table["mpp"][table["mpp"] != ""])
-        splits = SPLIT_FOLDERS if table["split"].any() else {"": UNSPLIT}
+        splits = SPLIT_FOLDERS if is_filled(table["split"]) else {"": UNSPLIT}
         regions: dict[Path, Region] = {}
         for line, name, label, patient, split, mpp in table.itertuples():
             image = path.parent / name.replace("\\", "/")

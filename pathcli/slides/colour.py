@@ -1,0 +1,32 @@
+"""From the ways that files store pixels to 8-bit RGB."""
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from pathcli.slides.slide import GLASS
+
+
+def on_glass(image: Image.Image) -> Image.Image:
+    """Transparent pixels were never scanned."""
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    image = image if image.mode == "RGBA" else image.convert("RGBA")
+    glass = Image.new("RGB", image.size, GLASS)
+    glass.paste(image, mask=image)
+    return glass
+
+
+def white_level(brightest: float) -> int:
+    """Cameras put 10 to 14 bits into 16, and converters 8; a bright field nearly fills them."""
+    if brightest < 2:  # floating point
+        return 1
+    return next((2**bits - 1 for bits in (8, 10, 12, 14) if brightest < 2**bits), 2**16 - 1)
+
+
+def to_8_bits(pixels: NDArray[np.number], white: int) -> NDArray[np.uint8]:
+    if pixels.dtype == np.uint8:
+        return pixels.view(np.uint8)
+    # Dropping the low bits undoes both ways of widening a byte: a shift, and a repeat.
+    scaled = pixels * 255 + 0.5 if white == 1 else pixels // ((white + 1) // 256)
+    return np.nan_to_num(scaled, nan=255).clip(0, 255).astype(np.uint8)

@@ -1,0 +1,132 @@
+"""Finding slides, and choosing the reader for each."""
+
+import os
+from contextlib import ExitStack, suppress
+from itertools import islice
+from pathlib import Path
+
+import openslide
+import tifffile
+from PIL import UnidentifiedImageError
+
+from pathcli.errors import InputError, first_line
+from pathcli.slides.plain import PlainImage
+from pathcli.slides.scanned import ScannedSlide, open_safely
+from pathcli.slides.slide import Slide
+from pathcli.slides.tiff import TiffSlide
+
+PLAIN_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp"}
+TIFF_SUFFIXES = {".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"}
+SCANNER_SUFFIXES = {".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi"}
+UNREAD_SUFFIXES = {".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".nd2", ".lif"}
+SUFFIXES = {".dcm", *PLAIN_SUFFIXES, *TIFF_SUFFIXES, *SCANNER_SUFFIXES, *UNREAD_SUFFIXES}
+TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+MOST_DICOM_FILES = 1000  # in one slide's folder
+
+
+def open_slide(path: Path) -> Slide:
+    try:
+        return _open(path)
+    except InputError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"{path} does not exist") from error
+    except UnidentifiedImageError as error:
+        raise InputError(
+            f"{path} is not a slide or image that pathcli reads, or is cut short; "
+            "it reads OpenSlide's formats, TIFF, OME-TIFF, PNG and JPEG"
+        ) from error
+    except Exception as error:  # a damaged header breaks a parser in any way at all
+        raise InputError(
+            f"{path} cannot be read ({first_line(error)}); copy or export it again"
+        ) from error
+
+
+def _open(path: Path) -> Slide:
+    if path.is_dir():
+        if files := dicom_series(path):
+            return ScannedSlide(path, files[0])
+        raise InputError(f"{path} is a folder, and holds no slide or more than one")
+    if not path.stat().st_size:
+        raise InputError(f"{path} is empty; copy it again, whole")
+    suffix = path.suffix.lower()
+    if suffix in UNREAD_SUFFIXES:
+        raise InputError(f"{path} is in a format that pathcli does not read; save it as OME-TIFF")
+    vendor = openslide.OpenSlide.detect_format(path)
+    if vendor not in (None, "generic-tiff", "aperio"):
+        return ScannedSlide(path, path)
+    if vendor is None and suffix in {".dcm", *SCANNER_SUFFIXES}:  # it may start with a thumbnail
+        raise InputError(
+            f"{path} is cut short, without its data folder, or not a bright-field slide; "
+            "copy it again, whole"
+        )
+    if not _start(path).startswith(TIFF_STARTS):
+        return PlainImage(path)
+    # OpenSlide decodes several times slower, and misreads 16 bits, planes and OME's pixel size.
+    with ExitStack() as stack:
+        tiff = stack.enter_context(tifffile.TiffFile(path))
+        if not tiff.pages:
+            raise ValueError("it is cut short")
+        if vendor == "aperio" and not _is_whole_jpeg(tiff):
+            return ScannedSlide(path, path)
+        slide = TiffSlide(path, tiff)
+        stack.pop_all()
+        return slide
+
+
+def _is_whole_jpeg(tiff: tifffile.TiffFile) -> bool:
+    """OpenSlide knows Aperio's JPEG 2000, and fills a missing tile from another level."""
+    pages = [level.keyframe for level in tiff.series[0].levels]
+    return all(page.compression == 7 and all(page.databytecounts) for page in pages)
+
+
+def list_slides(folder: Path) -> list[Path]:
+    """The slides directly in a folder, without hidden files or pathcli's own previews."""
+    return [
+        path
+        for path in sorted(folder.iterdir())
+        if not path.name.startswith(".") and not path.name.endswith(".preview.png")
+        if (dicom_series(path) if path.is_dir() else path.suffix.lower() in SUFFIXES)
+    ]
+
+
+def dicom_series(folder: Path) -> list[Path]:
+    """A folder's DICOM files, if they are one slide and it holds no other."""
+    with suppress(OSError):
+        files = sorted(islice(folder.glob("[!.]*"), MOST_DICOM_FILES))
+        others = (path for path in files if path.suffix.lower() in SCANNER_SUFFIXES)
+        if not any(others):
+            dicom = [path for path in files if path.is_file() and _start(path)[128:] == b"DICM"]
+            series = {path: uid for path in dicom if (uid := _series_id(path))}
+            if len(set(series.values())) <= 1:
+                return list(series) or dicom  # one that does not open must fail, not vanish
+    return []
+
+
+def identity(path: Path) -> str:
+    """The same for two paths to one slide: any file of a DICOM series opens all of it."""
+    return (path.suffix.lower() == ".dcm" and _series_id(path)) or os.path.realpath(path)
+
+
+def name_of(slide: Path) -> str:
+    """What its results are named after. The dots in a DICOM folder's name mark no extension."""
+    return slide.resolve().name if slide.is_dir() else slide.stem
+
+
+def files_of(slide: Path) -> list[Path]:
+    """All that holds its pixels."""
+    if slide.is_dir():
+        return dicom_series(slide)
+    data = slide.with_suffix("").glob("*") if slide.suffix.lower() == ".mrxs" else ()
+    return [slide, *sorted(filter(Path.is_file, data))]
+
+
+def _series_id(path: Path) -> str | None:
+    with suppress(openslide.OpenSlideError, OSError), open_safely(path) as file:
+        return file.properties.get("dicom.SeriesInstanceUID")
+    return None
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(132)

@@ -1,0 +1,54 @@
+"""PNG, JPEG, BMP and WebP: a slide with one level, held in memory."""
+
+import math
+from pathlib import Path
+
+import simplejpeg
+from PIL import Image, ImageFile
+
+from pathcli.slides.colour import on_glass, to_8_bits, white_level
+from pathcli.slides.slide import MAX_HELD_PIXELS, MAX_SLIDE_PIXELS, Pair, Slide
+
+FORMATS = ["PNG", "JPEG", "BMP", "WEBP"]
+
+Image.MAX_IMAGE_PIXELS = MAX_SLIDE_PIXELS  # the limits here are checked before decoding
+
+
+class PlainImage(Slide):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        with Image.open(path, formats=FORMATS) as image:
+            self.size = image.size
+            self._check_size(self.size, MAX_HELD_PIXELS, "save it as a tiled TIFF")
+            if Image.getmodebase(image.mode) == "L":
+                raise self._not_colour()
+            dpi = [float(value) for value in image.info.get("dpi", ())]
+            if dpi and all(0 < value < math.inf for value in dpi):
+                self.stated_mpp = (25400 / dpi[0], 25400 / dpi[1])
+            self._pixels = on_glass(_decoded(image, path))
+
+    def read(self, corner: Pair, level: int, size: Pair) -> Image.Image:
+        return self._pixels.crop((*corner, corner[0] + size[0], corner[1] + size[1]))
+
+    def close(self) -> None:
+        self._pixels.close()
+
+
+def _decoded(image: ImageFile.ImageFile, path: Path) -> Image.Image:
+    """Pillow alone decodes past damage, and keeps only the high byte of 16 bits."""
+    if image.format == "PNG":
+        with Image.open(path, formats=FORMATS) as again:
+            again.verify()
+        if ";16" in str(image.tile[0].args):
+            from imagecodecs import png_decode
+
+            pixels = png_decode(path.read_bytes())
+            return Image.fromarray(to_8_bits(pixels, white_level(pixels[..., :3].max())))
+    elif image.format in ("JPEG", "MPO"):
+        try:
+            simplejpeg.decode_jpeg(path.read_bytes(), min_height=1, min_width=1)
+        except ValueError as error:
+            if "corrupt" in str(error).lower():  # its other complaints are about rare layouts
+                raise
+    image.load()
+    return image
