@@ -16,7 +16,7 @@ Random = np.random.Generator
 
 OVERHANG_PX = 16  # crops cross the image's edge, as tiles do
 FILLS = [(243, 243, 243), (230, 228, 232), (0, 0, 0)]
-INKS = [(35, 35, 40), (30, 60, 160), (30, 120, 80), (20, 30, 110), (70, 160, 150)]
+INKS = [(35, 35, 40), (30, 60, 160), (30, 120, 80), (20, 30, 110), (70, 160, 150), (50, 55, 200)]
 
 
 class Crop(NamedTuple):
@@ -32,7 +32,7 @@ def random_crop(image: Image.Image, points: Points, side: int, rng: Random) -> C
     points = (points - to_image[:, 2]) @ np.linalg.inv(to_image[:, :2]).T
     if rng.random() < 0.85:
         crop = Image.fromarray(restain(np.asarray(crop), rng))
-    hidden = _cover(crop, rng) if rng.random() < 0.06 else np.zeros((side, side), bool)
+    hidden = _cover(crop, rng) if rng.random() < 0.08 else np.zeros((side, side), bool)
     columns, rows = points.clip(0, side - 1).astype(int).T
     visible = (points.min(axis=1) >= 0) & (points.max(axis=1) < side) & ~hidden[rows, columns]
     pixels = np.array(degrade(crop, rng))
@@ -113,5 +113,7 @@ def _not_tissue(side: int, rng: Random) -> Image.Image:
     mottle = np.asarray(noise.resize((side, side), Image.Resampling.BICUBIC))[..., None]
     cover = (mottle * rng.uniform(0.1, 1) + rng.uniform(-2, 1.5)).clip(0, 1)
     under, ink = (rng.choice(colours) + rng.normal(0, 6, 3) for colours in (FILLS, INKS))
+    if rng.random() < 0.3:  # sharp, grey grains
+        cover, ink = (5 * mottle - rng.uniform(6, 10)).clip(0, 1), np.full(3, rng.uniform(10, 170))
     paint = under + cover * (ink - under) + rng.normal(0, rng.uniform(0, 4), mottle.shape)
     return Image.fromarray(paint.clip(0, 255).astype(np.uint8))

@@ -45,7 +45,7 @@ class Course(Dataset[Batch], ABC, Generic[Net]):
         """Changes whenever the data does."""
 
     def enter(self, step: int, *nets: Net) -> str:
-        """Sets the networks up for a step's phase, and names it."""
+        """Sets the learning network and its average up for a step's phase, and names it."""
         return ""
 
     def learning_rate(self, parameter_name: str) -> float:

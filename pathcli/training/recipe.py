@@ -97,6 +97,7 @@ class PGTRecipe(Recipe, frozen=True):
     steps: Steps = Steps(pretune=800, joint=2800, prompt=400)
     grafts: float = Field(default=0, ge=0, le=1)  # the share of nuclei copied into other company
     odd_weight: float = Field(default=0, ge=0)  # the extra weight of one unlike all its neighbours
+    steadying: float = Field(default=0, ge=0, le=1)  # the last share of steps, with the shift loss
     class_offsets: dict[str, float] = Field(default_factory=dict)
     tumour_offset: float = 0.0
 

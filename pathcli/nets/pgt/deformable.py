@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pathcli.nets.pgt.config import PGTConfig
-from pathcli.nets.pgt.layers import MLP, AddNorm
+from pathcli.nets.pgt.layers import MLP, AddNorm, cell_centres
 
 
 class Neck(nn.Module):
@@ -96,18 +96,13 @@ class Encoder(nn.Module):
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
         shapes = [level.shape[1:3] for level in levels]
-        centres = torch.cat([_cell_centres(*shape, device=levels[0].device) for shape in shapes])
+        centres = torch.cat([cell_centres(*shape, device=levels[0].device) for shape in shapes])
         tokens = torch.cat([level.flatten(1, 2) for level in levels], dim=1)
         for layer in self.layers:
             tokens = layer(tokens, centres[None], levels)
             parts = tokens.split([shape.numel() for shape in shapes], dim=1)
             levels = [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
         return levels
-
-
-def _cell_centres(*shape: int, device: torch.device) -> Tensor:
-    axes = ((torch.arange(cells, device=device) + 0.5) / cells for cells in shape)
-    return torch.cartesian_prod(*axes).flip(1)
 
 
 def nearest_queries(points: Tensor, valid: Tensor, count: int) -> Tensor:

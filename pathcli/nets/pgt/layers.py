@@ -1,5 +1,6 @@
 """Small pieces that several parts of the network share."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -35,3 +36,9 @@ def sample_at(feature_map: Tensor, where: Tensor) -> Tensor:
         align_corners=False,
     )
     return sampled[:, :, 0].transpose(1, 2)
+
+
+def cell_centres(*shape: int, device: torch.device) -> Tensor:
+    """(H * W, 2) positions, x and y in 0..1, row by row."""
+    axes = ((torch.arange(cells, device=device) + 0.5) / cells for cells in shape)
+    return torch.cartesian_prod(*axes).flip(1)

@@ -11,10 +11,11 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from pathcli.nets.pgt.model import PGT, Prediction
+from pathcli.nets.pgt.steadiness import unsteadiness
 
 GATE_UM = 3.5  # a query farther than this from a nucleus cannot be its match
 SIGMA_UM = 1.25  # of the Gaussians on the proposal map
-WEIGHTS = {"map": 1.0, "nucleus": 2.0, "point": 0.25, "class": 1.5, "tumour": 0.75}
+WEIGHTS = {"map": 1.0, "nucleus": 2.0, "point": 0.25, "class": 1.5, "tumour": 0.75, "shift": 1.0}
 
 
 class Truth(NamedTuple):
@@ -27,7 +28,12 @@ class Truth(NamedTuple):
 
 
 def pgt_losses(
-    net: PGT, images: Tensor, truths: list[Truth], class_weights: Tensor, mpp: float
+    net: PGT,
+    images: Tensor,
+    truths: list[Truth],
+    class_weights: Tensor,
+    mpp: float,
+    teacher: PGT | None = None,
 ) -> dict[str, Tensor]:
     """The weighted terms, whose sum is the loss."""
     features = net.encode(images)
@@ -58,6 +64,8 @@ def pgt_losses(
             prediction, padded, pairs, proposed, class_weights, mpp
         ).items():
             terms[name] = terms[name] + term / len(predictions)
+    if teacher:
+        terms["shift"] = unsteadiness(teacher, images, features, predictions[-1], proposed, mpp)
     return {name: WEIGHTS[name] * term / count for name, term in terms.items()}
 
 

@@ -25,6 +25,7 @@ class PGTCourse(Course[PGT]):
     def __init__(self, recipe: PGTRecipe, crops: Crops) -> None:
         self.recipe, self.steps, self._crops = recipe, recipe.steps.total, crops
         self._class_weights = crops.class_weights()
+        self._average: PGT | None = None
 
     def __getitem__(self, step: int) -> Batch:
         """The labels of all images end to end, so that a batch crosses processes as few tensors."""
@@ -56,15 +57,15 @@ class PGTCourse(Course[PGT]):
     def losses(self, net: PGT, batch: Batch, step: int) -> dict[str, Tensor]:
         images, counts, class_weights, *labels = batch
         by_image = zip(*(field.split(counts.tolist()) for field in labels), strict=True)
-        return pgt_losses(
-            net, images, [Truth(*own) for own in by_image], class_weights, self.recipe.mpp
-        )
+        truths = [Truth(*own) for own in by_image]
+        teacher = self._average if step >= (1 - self.recipe.steadying) * self.steps else None
+        return pgt_losses(net, images, truths, class_weights, self.recipe.mpp, teacher)
 
     def fingerprint(self) -> str:
         return self._crops.fingerprint()
 
     def enter(self, step: int, *nets: PGT) -> str:
-        phase = self.recipe.steps.phase_at(step)
+        phase, self._average = self.recipe.steps.phase_at(step), nets[-1]
         for net in nets:
             net.prompted = phase != "pretune"
             net.backbone.requires_grad_(net.training and phase != "prompt")
