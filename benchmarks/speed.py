@@ -6,6 +6,7 @@ python benchmarks/speed.py [--images FOLDER_OF_40X_FIELDS]
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -20,27 +21,61 @@ from pathcli.allocator import keep_freed_memory
 
 PATHCLI = [sys.executable, "-m", "pathcli"]
 SLIDE_MPP = 0.25
+TILE_PX = 256
 
 
-def write_slide(path, area_mm2, images):
-    """Solid tissue at 40x in a JPEG pyramid: a mosaic of the given fields, or of the sample."""
+def write_slide(path, area_mm2, images, canvas_px=0, pyramid=True):
+    """Solid tissue at 40x in a JPEG pyramid: a mosaic of the given fields, or of the sample.
+
+    It may lie on a larger canvas of flat glass.
+    """
+    import imagecodecs
     import numpy as np
+    import tifffile
     from PIL import Image
 
     from pathcli.slides.opening import list_slides
-    from pathcli.slides.sample import sample_field, write_pyramid
+    from pathcli.slides.sample import sample_field
 
     fields = (
-        [Image.open(p) for p in list_slides(images)]
+        [Image.open(p).convert("RGB") for p in list_slides(images)]
         if images
         else [Image.fromarray(sample_field()).resize((1024, 1024))]
     )
-    side, step = round(area_mm2**0.5 * 1000 / SLIDE_MPP), min(min(field.size) for field in fields)
-    mosaic, rng = Image.new("RGB", (side, side)), np.random.default_rng(0)
-    for top in range(0, side, step):
-        for left in range(0, side, step):
-            mosaic.paste(fields[rng.integers(len(fields))], (left, top))
-    write_pyramid(path, np.asarray(mosaic), SLIDE_MPP)
+    step = min(min(field.size) for field in fields) // 64 * 64
+    side = round(area_mm2**0.5 * 1000 / SLIDE_MPP)
+    size, start = max(side, canvas_px), canvas_px // 3
+    chosen = np.random.default_rng(0).integers(len(fields), size=(side // step + 1,) * 2)
+    glass = imagecodecs.jpeg_encode(np.full((TILE_PX, TILE_PX, 3), 243, np.uint8), 85)
+
+    def tiles(shrink):
+        small = np.stack([field.crop((0, 0, step, step)).reduce(shrink) for field in fields])
+        places = np.arange(math.ceil(size // shrink / TILE_PX) * TILE_PX) - start // shrink
+        inside = ((places >= 0) & (places < side / shrink)).reshape(-1, TILE_PX)
+        block, within = np.divmod(places.clip(0, (side - 1) // shrink), step // shrink)
+        for row, column in np.ndindex(len(inside), len(inside)):
+            if not (inside[row].any() and inside[column].any()):
+                yield glass
+                continue
+            y, x = (slice(n * TILE_PX, (n + 1) * TILE_PX) for n in (row, column))
+            tile = small[chosen[block[y, None], block[x]], within[y, None], within[x]]
+            tile[~inside[row]] = tile[:, ~inside[column]] = 243
+            yield imagecodecs.jpeg_encode(tile, 85)
+
+    with tifffile.TiffWriter(path, bigtiff=True) as file:
+        for shrink in (1, 4, 16, 64) if pyramid else (1,):
+            file.write(
+                tiles(shrink),
+                shape=(size // shrink, size // shrink, 3),
+                dtype="uint8",
+                tile=(TILE_PX, TILE_PX),
+                photometric="ycbcr",
+                compression="jpeg",
+                resolution=(1e4 / SLIDE_MPP / shrink,) * 2,
+                resolutionunit="centimeter",
+                subfiletype=int(shrink > 1),
+                metadata=None,
+            )
 
 
 def time_instanseg(area_mm2):
@@ -59,10 +94,10 @@ def time_instanseg(area_mm2):
     return time.perf_counter() - started
 
 
-def apart(function, *arguments):
+def apart(function, *arguments, **options):
     """In a process of its own, so that its memory is not counted as pathcli's."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+        return pool.submit(function, *arguments, **options).result()
 
 
 def run(*command):

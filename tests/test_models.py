@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import huggingface_hub
+import pandas as pd
 import pytest
 
 import pathcli
@@ -27,12 +28,14 @@ def test_all_shipped_weights_fit_the_budget_and_load():
         assert config.with_name("README.md").exists() and config.with_name("recipe.toml").exists()
 
 
-def test_a_config_with_only_the_first_fields_of_format_1_loads(folder):
-    config = json.loads((folder / "config.json").read_text())
-    first = "format_version architecture network classes colors mpp threshold predicts_tumour"
-    (folder / "config.json").write_text(json.dumps({key: config[key] for key in first.split()}))
-    loaded = pathcli.load_model(folder).config
-    assert (loaded.class_offsets, loaded.tumour_offset) == ({}, 0)
+def test_a_model_of_format_1_opens_whole(slide):
+    """Release 0.1.0 saved it, and found these nuclei with it."""
+    folder = Path(__file__).with_name("format-1")
+    found, expected = pathcli.detect(slide, model=folder), pd.read_csv(folder / "nuclei.csv")
+    assert len(expected) > 5
+    pd.testing.assert_frame_equal(
+        found.astype({"class": str}), expected, atol=0.02, check_dtype=False
+    )
 
 
 def test_a_name_a_folder_and_a_hub_id_load_alike(folder, model, monkeypatch):

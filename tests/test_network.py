@@ -1,13 +1,19 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from drawing import draw_tissue
 
+from pathcli.nets.pgt import int8, steadiness
 from pathcli.nets.pgt.backbone import PromptedSwin, WindowAttention
 from pathcli.nets.pgt.config import SIZES, PGTConfig
 from pathcli.nets.pgt.grouping import GroupingBlock
 from pathcli.nets.pgt.loss import Truth, match, pgt_losses
 from pathcli.nets.pgt.model import PGT, Prediction
 from pathcli.nets.pgt.proposals import find_peaks
+from pathcli.pipelines.networks import examine
+from pathcli.slides.sample import sample_field
+from pathcli.training.pruning import pruned
 
 TINY = PGTConfig(embed_width=32, depths=(2, 2), width=32, ffn_width=32, detail_width=16)
 
@@ -59,7 +65,7 @@ def test_without_prompts_the_backbone_is_timms_swin():
 
 
 def test_prompts_join_every_window_and_are_averaged():
-    attention = WindowAttention(32, window=2, shift=0)
+    attention = WindowAttention(32, heads=1, window=2, shift=0)
     image, prompts = torch.randn(1, 2, 4, 32), torch.randn(1, 3, 32)
 
     def attend(part):
@@ -154,3 +160,55 @@ def test_unknown_labels_cost_nothing_and_either_or_costs_less():
 
 def test_a_batch_without_nuclei_has_a_finite_loss():
     assert sum(losses(PGT(TINY, 3), [truth(0)]).values()).isfinite()
+
+
+@pytest.mark.parametrize("arithmetic", ["int8", "float16"])
+def test_faster_arithmetic_gives_nearly_the_same_scores(model, arithmetic):
+    image = sample_field()[None, :288, :288].copy()
+    (exact,) = examine(model, image, None)
+    given = [exact.points[exact.scores > 0.2]]
+    (exact,) = examine(model, image, given)
+    with torch.autocast("cpu", torch.float16, enabled=arithmetic == "float16"):
+        (rough,) = examine(model.optimised if arithmetic == "int8" else model, image, given)
+    errors = abs(rough.scores[: len(given[0])] - exact.scores[: len(given[0])])
+    assert len(errors) > 100 and errors.mean() < 0.01
+    assert errors.any() or not int8.is_available()
+
+
+def test_pruning_drops_what_does_least_and_makes_up_for_it():
+    net, thin = PGT(TINY, 3).eval(), replace(TINY, mlp_ratio=2, backbone_heads=(1, 1))
+    for block in (block for stage in net.backbone.layers for block in stage.blocks):
+        for tensor in block.mlp.fc1.parameters():  # half of the units repeat the others
+            tensor.data[1::2] = tensor.data[::2]
+        block.attn.proj.weight.data[:, :-32] = 0
+    images = torch.randint(255, (4, 96, 96, 3), dtype=torch.uint8)
+    expected = net.encode(images).centre_logits
+    smaller = pruned(net, thin, [images])
+    assert parameters(smaller.backbone) < 0.7 * parameters(net.backbone)
+    torch.testing.assert_close(smaller.encode(images).centre_logits, expected, atol=0.02, rtol=0)
+
+
+def test_the_shift_loss_compares_the_same_places(model, monkeypatch):
+    images = torch.tensor(draw_tissue(192, 192)[0])[None]
+
+    def loss(seen):
+        features = model.net.encode(seen)
+        found = model.net.decode(features, model.net.propose(features))[-1]
+        return steadiness.unsteadiness(model.net, images, features, found, found.valid, 0.5)
+
+    assert 0 < 20 * loss(images) < loss(images.roll(8, 1))
+    monkeypatch.setattr(steadiness, "FARTHEST_PX", 0)
+    assert loss(images).item() == pytest.approx(0, abs=0.01)
+
+
+@pytest.mark.parametrize("switch", ["prompted_backbone", "grouping"])
+def test_the_switches_of_table_2(switch):
+    net = PGT(replace(TINY, **{switch: False}), 3).eval()
+    images = torch.randint(255, (1, 96, 96, 3), dtype=torch.uint8)
+    points, before = [torch.rand(5, 2) * 96], net.encode(images)
+    classes = net.decode(before, points)[-1].class_logits
+    net.prompts.data.normal_()
+    assert torch.equal(net.encode(images).detail, before.detail) == (switch != "grouping")
+    assert torch.equal(net.decode(before, points)[-1].class_logits, classes) == (
+        switch == "grouping"
+    )

@@ -1,6 +1,7 @@
 import json
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -189,3 +190,24 @@ def test_labels_follow_their_nuclei_through_augmentation(seed):
     columns, rows = points[visible].astype(int).T
     assert (crop[rows, columns, 1] < 130).all()
     assert not visible[((points < 0) | (points >= 96)).any(axis=1)].any()
+
+
+def test_loaders_fit_into_a_containers_shared_memory(monkeypatch):
+    monkeypatch.setattr(loop, "usable_cores", lambda: 16)
+    monkeypatch.setattr(loop, "SHARED_MEMORY", Path())
+    monkeypatch.setattr(loop.shutil, "disk_usage", lambda _: SimpleNamespace(free=64_000_000))
+    sizes = (400_000, 4_000_000, 40_000_000)
+    assert [loop._loaders((torch.zeros(n, dtype=torch.uint8),)) for n in sizes] == [14, 4, 0]
+
+
+def test_a_model_is_pruned_steadied_and_measured_for_8_bits():
+    recipe = "steadying = 1\nsteps = { joint = 2 }\n[network]\nmlp_ratio = %d\nwidth = 8"
+    options = {"init": "pgt-compact", "recipe": "thin.toml", "mpp": 0.5}
+    Path("thin.toml").write_text(recipe % 1)
+    pathcli.train("pgt", write_set(Path("set"), {"": 2}), out="thin", **options)
+    config = pathcli.load_model("thin").config
+    assert (config.network.mlp_ratio, config.network.width) == (1, 96) and config.input_ranges
+    assert "loss_shift" in Path("thin/history.csv").read_text()
+    Path("thin.toml").write_text(recipe % 8)
+    with pytest.raises(pathcli.UsageError, match="not grow"):
+        pathcli.train("pgt", "set", out="wide", **options)

@@ -1,5 +1,7 @@
 """The `pathcli` command."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -59,6 +61,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a redirected Windows console is not UTF-8
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.filterwarnings("ignore", module="PIL")  # a file that it cannot read gets our error
+    # Sweeping torch's half a million objects, as they load and again on leaving, takes a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="pathcli")
     except (PathcliError, OSError) as error:

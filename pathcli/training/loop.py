@@ -1,6 +1,7 @@
 """The one training loop: schedule, mixed precision, averaged weights and checkpoints."""
 
 import copy
+import shutil
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -21,6 +22,7 @@ CHECKPOINT_SECONDS = 30
 WARM_UP_STEPS = 100
 AVERAGING_STEPS = 200
 MOST_LOADERS = 14
+SHARED_MEMORY = Path("/dev/shm")
 
 Row = dict[str, Any]
 Batch = tuple[Tensor, ...]
@@ -85,7 +87,7 @@ class Trainer(Generic[Net]):
             batch_size=None,
             sampler=range(len(self.history), total),
             # On a CPU a batch takes a small part of its step, and workers would only take cores.
-            num_workers=min(usable_cores() - 1, MOST_LOADERS) if self.on_gpu else 0,
+            num_workers=_loaders(self.course[0]) if self.on_gpu else 0,
             pin_memory=self.on_gpu,
         )
         save_at = time.monotonic() + CHECKPOINT_SECONDS
@@ -178,6 +180,15 @@ class Trainer(Generic[Net]):
             if state[name]:  # the scaler has no state where it was not needed
                 part.load_state_dict(state[name])
         self.history = state["history"]
+
+
+def _loaders(batch: Batch) -> int:
+    """Batches cross between processes in shared memory, of which a container may have 64 MB."""
+    count = min(usable_cores() - 1, MOST_LOADERS)
+    if not SHARED_MEMORY.is_dir():
+        return count
+    each = 4 * sum(tensor.nbytes for tensor in batch)  # two wait, and sizes vary
+    return min(count, shutil.disk_usage(SHARED_MEMORY).free // each)
 
 
 def _numbers(net: nn.Module) -> list[Tensor]:
