@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from pathcli.errors import InputError
@@ -20,19 +20,17 @@ def short_hash(text: str) -> str:
 
 @contextmanager
 def workspace(result: Path, on_wait: Callable[[], object] = dict) -> Iterator[Path]:
-    """What an interrupted job leaves in it is there for the next, unless its input was at fault."""
+    """What an interrupted job leaves in it is there for the next. A bad input leaves nothing."""
     folder = result.with_name(f".pathcli-{short_hash(result.name.casefold())}")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with _locked(folder.with_suffix(".lock"), on_wait):
+        is_new = not folder.exists()
         folder.mkdir(exist_ok=True)
         try:
             yield folder
-        except InputError:
-            shutil.rmtree(folder)
-            raise
-        except BaseException:
-            with suppress(OSError):
-                folder.rmdir()  # if it is empty
+        except BaseException as error:
+            if (is_new and isinstance(error, InputError)) or not any(folder.iterdir()):
+                shutil.rmtree(folder)
             raise
         shutil.rmtree(folder)
 

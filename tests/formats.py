@@ -86,6 +86,8 @@ LOSSLESS = {
     "16-bit-rgba.tif": lambda path, x: tiff(path, _opaque(_deep(x, 257))),
     "16-bit.tif": lambda path, x: tiff(path, _deep(x, 256), byteorder=">"),
     "12-bit.tif": lambda path, x: tiff(path, _deep(x, 16), tile=(64, 64), compression="zstd"),
+    "32-bit.tif": lambda path, x: tiff(path, x.astype(np.uint32) << 24),
+    "masked.tif": lambda path, x: tiff(path, _opaque(_opaque(x)), extrasamples=[0, 0]),
     "float.tif": lambda path, x: tiff(path, x.astype(np.float32) / 255),
     "planar.tif": lambda path, x: tiff(path, _planes(x), planarconfig="separate"),
     "big.btf": lambda path, x: tiff(path, x, bigtiff=True, tile=(256, 256)),

@@ -3,6 +3,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import shapely
@@ -166,3 +167,24 @@ def test_a_failed_classify_leaves_the_row_of_the_detection(cli, cohort):
     cli("detect", cohort[0])
     cli("classify", cohort[0], "--cells", "lost.csv")
     assert pd.read_csv("summary.csv")["status"].tolist() == ["ok", "failed"]
+
+
+def test_a_users_columns_stay_and_a_stale_preview_goes(cohort, model):
+    pathcli.detect_to_files(cohort[:2], model=model, preview=True)
+    pd.read_csv("summary.csv").assign(grade=[3, 1]).to_csv("summary.csv", index=False)
+    pathcli.detect_to_files(cohort[1:], model=model, threshold=0.99)
+    assert pd.read_csv("summary.csv")["grade"].fillna(0).tolist() == [3, 1, 0]
+    assert [path.name for path in Path().glob("*.png")] == ["a.preview.png"]
+
+
+def test_namesakes_that_differ_only_in_the_middle(model):
+    for seed, folder in enumerate("ab"):
+        Path(folder).mkdir()
+        pixels = np.pad(draw_tissue(64, 64, seed)[0], ((400, 400), (0, 0), (0, 0)))
+        (report,) = pathcli.detect_to_files(tiff(f"{folder}/core.tif", pixels), model=model)
+    assert "same name" in report["error"]
+
+
+def test_a_result_among_the_annotations_is_not_taken_for_them(cohort, model):
+    Path("in/a.tif.geojson").write_text(collection((shapely.box(0, 0, 40, 40), {})))
+    assert [skipped(cohort[0], "in", roi="in", model=model) for _ in "ab"] == [[False], [True]]

@@ -152,8 +152,8 @@ DYED = {"Channel": {"Name": ["DAPI", "CK (Opal 520)", "CD8"]}}
 
 def two_scenes(path):
     with tifffile.TiffWriter(path, ome=True) as file:
-        for pixels in (PIXELS, PIXELS[:99]):
-            file.write(pixels, metadata={"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5})
+        for pixels, mpp in ((PIXELS, 0.34605), (PIXELS[:20], 0.34607)):
+            file.write(pixels, metadata={"PhysicalSizeX": mpp, "PhysicalSizeY": mpp})
 
 
 def cut(write, share):
@@ -189,6 +189,7 @@ REFUSED = [
     ("dark.tif", lambda p: tiff(p, (255 - PIXELS[..., [0, 0, 0]]) // np.uint8([3, 2, 1])), "fluor"),
     ("stack.ome.tif", lambda p: ome(p, np.stack([PIXELS] * 4), "ZYXS"), "4 scenes, planes"),
     ("scenes.ome.tif", two_scenes, "2 scenes"),
+    ("pages.tif", lambda p: [tiff(p, PIXELS, append=True) for _ in "ab"], "2 scenes"),
     ("lab.tif", Image.fromarray(PIXELS).convert("LAB").save, "CIELAB"),
     ("empty.svs", Path.touch, "empty"),
     ("text.png", lambda p: p.write_text("not a picture"), "not a slide"),
@@ -280,3 +281,62 @@ def test_a_dicom_folder_is_one_slide_named_for_the_folder(real_data, model):
         (report,) = pathcli.detect_to_files(given, model=model)
         assert (report["output"], report["mpp"]) == ("1.2.840.7.geojson", 0.499)
     assert pathcli.detect("cohort/1.2.840.7", model=model).attrs["mpp"] == 0.499
+
+
+@pytest.mark.parametrize(("dtype", "factor", "fill"), [("uint16", 16, 65535), ("float32", 1, 257)])
+def test_fill_and_hot_pixels_do_not_set_the_depth(dtype, factor, fill):
+    deep = PIXELS.astype(dtype) * factor
+    deep[:150], deep[200, 200] = fill, 4500
+    read = read_all(tiff("a.tif", deep, tile=(64, 64)))
+    assert (read[:150] == 255).all() and np.array_equal(read[150:200], PIXELS[150:200])
+
+
+def test_a_page_of_half_the_size_is_not_taken_for_a_level():
+    with tifffile.TiffWriter("a.tif") as file:
+        for pixels in (PIXELS, np.zeros_like(PIXELS[::2, ::2])):
+            file.write(pixels, metadata=None)
+    assert open_slide(Path("a.tif")).downsamples == (1,)
+
+
+def test_a_flattened_ome_pyramid_and_its_label_are_no_scenes():
+    with tifffile.TiffWriter("a.ome.tif") as file:
+        for pixels, mpp in ((PIXELS, 0.5), (PIXELS[::2, ::2], 0.5), (PIXELS[:99], 20)):
+            file.write(pixels, metadata={"PhysicalSizeX": mpp, "PhysicalSizeY": mpp})
+    assert np.array_equal(read_all("a.ome.tif"), PIXELS)
+
+
+@pytest.mark.parametrize("width", [301, 200])
+def test_an_ome_description_that_was_copied_to_another_file(width):
+    with tifffile.TiffFile(ome("a.ome.tif", PIXELS, "YXS", 0.25)) as original:
+        options = {
+            "description": original.ome_metadata.encode(),
+            "metadata": None,
+            "tile": (64, 64),
+        }
+    with tifffile.TiffWriter("copy.tif") as file:
+        for step in (1, 2):
+            file.write(PIXELS[::step, :width:step], subfiletype=step - 1, **options)
+    slide = open_slide(Path("copy.tif"))
+    assert slide.size == (width, 270) and slide.downsamples[:2] == (1, 2)
+    assert slide.stated_mpp == ((0.25, 0.25) if width == 301 else None)
+
+
+def test_a_jpeg_padded_with_zeros_is_whole():
+    Image.fromarray(PIXELS).save("a.jpg")
+    Path("b.jpg").write_bytes(Path("a.jpg").read_bytes()[:-2] + bytes(99) + b"\xff\xd9")
+    assert np.array_equal(read_all("a.jpg"), read_all("b.jpg"))
+
+
+def test_each_strip_is_decoded_once_for_a_row_of_tiles(monkeypatch):
+    tiff("a.tif", np.zeros((3200, 64, 3), np.uint8), compression="zlib", rowsperstrip=16)
+    calls, decoded = [], segments.Segments.decoded
+    monkeypatch.setattr(segments.Segments, "decoded", lambda *a: calls.append(1) or decoded(*a))
+    slide = open_slide(Path("a.tif"))
+    for left in range(3):
+        slide.read((left, 8), 0, (8, 2900))
+    assert len(calls) == 182
+
+
+def test_a_dicom_file_hides_no_other_slide(real_data, slide):
+    shutil.copy(real_data / "slides" / "dicom" / "sm_image.dcm", "d.dcm")
+    assert [own["input"] for own in pathcli.detect_to_files(".")] == ["d.dcm", "slide.tiff"]

@@ -13,7 +13,7 @@ from scipy.io import savemat
 from scipy.spatial import KDTree
 
 import pathcli
-from pathcli.nets.micronet import Enlarge, MicroNet, MicroNetConfig
+from pathcli.nets.micronet import MicroNet, MicroNetConfig
 from pathcli.nuclei import outlines
 from pathcli.slides import tiles
 from pathcli.training import metrics
@@ -144,9 +144,3 @@ def test_the_shipped_outliner_gives_no_grades():
 def test_monuseg(real_data):
     scores = pathcli.evaluate(real_data / "monuseg", mpp=0.25, outlines=True).scores
     assert scores["outlines"]["pq"] >= 0.58
-
-
-def test_enlarging_is_a_transposed_convolution():
-    layer, x = Enlarge(6, 5, 4), torch.randn(2, 6, 3, 7)
-    expected = torch.nn.functional.conv_transpose2d(x, layer.weight, layer.bias, 4)
-    torch.testing.assert_close(layer(x), expected)

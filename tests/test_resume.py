@@ -157,3 +157,13 @@ def test_a_journal_cut_or_spoilt_anywhere_gives_the_same_steps():
         for tail in (b"", bytes(50), b"\xff" + data[end + 1 :]):
             assert run(file := io.BytesIO(data[:end] + tail)) == expected
             assert run(io.BytesIO(file.getvalue())) == expected
+
+
+def test_work_outlives_a_slide_that_is_briefly_missing(slide, model, monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_PX", 96)
+    with pytest.raises(KeyboardInterrupt):
+        pathcli.detect_to_files(slide, model=model, progress=Interrupter(slide.name, 3))
+    away = slide.rename("away")
+    assert "does not exist" in pathcli.detect_to_files(slide, model=model)[0]["error"]
+    pathcli.detect_to_files(away.rename(slide), model=model, progress=(seen := Interrupter()))
+    assert seen.began[slide.name] == 3

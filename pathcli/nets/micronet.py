@@ -50,26 +50,6 @@ def _regrow(width: int) -> nn.Conv2d:
     return nn.Conv2d(width, width, 5, padding=4)
 
 
-class Enlarge(nn.ConvTranspose2d):
-    """Each pixel becomes a square. As one matrix product it is several times faster on a CPU."""
-
-    def __init__(self, inputs: int, width: int, factor: int) -> None:
-        super().__init__(inputs, width, factor, factor)
-
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        (batch, _, rows, columns), factor = input.shape, self.stride[0]
-        assert self.bias is not None
-        weights, bias = self.weight.permute(2, 3, 1, 0).flatten(0, 2), self.bias.repeat(factor**2)
-        squares = F.linear(input.permute(0, 2, 3, 1), weights, bias).unflatten(3, (factor, -1))
-        out = squares.transpose(2, 3).reshape(batch, rows * factor, columns * factor, -1)
-        return out.permute(0, 3, 1, 2)
-
-
-def _join(*parts: Tensor) -> Tensor:
-    """Along the channels, which stay the innermost axis."""
-    return torch.cat([part.permute(0, 2, 3, 1) for part in parts], dim=3).permute(0, 3, 1, 2)
-
-
 class Down(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
@@ -77,14 +57,14 @@ class Down(nn.Module):
         self.side = _two_convs(3, width)
 
     def forward(self, features: Tensor, small_image: Tensor) -> Tensor:
-        return _join(F.max_pool2d(self.main(features), 2), self.side(small_image))
+        return torch.cat([F.max_pool2d(self.main(features), 2), self.side(small_image)], dim=1)
 
 
 class Up(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.main = nn.Sequential(
-            Enlarge(2 * width, width, 2), _two_convs(width, width), _regrow(width)
+            nn.ConvTranspose2d(2 * width, width, 2, 2), _two_convs(width, width), _regrow(width)
         )
         self.skip = _regrow(width)
         self.join = nn.Sequential(
@@ -92,7 +72,7 @@ class Up(nn.Module):
         )
 
     def forward(self, features: Tensor, skip: Tensor) -> Tensor:
-        return self.join(_join(self.main(features), self.skip(skip)))
+        return self.join(torch.cat([self.main(features), self.skip(skip)], dim=1))
 
 
 class MicroNet(nn.Module):
@@ -107,7 +87,7 @@ class MicroNet(nn.Module):
         self.up = nn.ModuleList(Up(2 * width) for width in reversed(widths))
         self.enlarge = nn.ModuleList(
             nn.Sequential(
-                Enlarge(2 * width, min(2 * width, config.head_width), factor),
+                nn.ConvTranspose2d(2 * width, min(2 * width, config.head_width), factor, factor),
                 nn.Conv2d(min(2 * width, config.head_width), outputs, 3),
                 nn.LeakyReLU(0.1),  # so few channels cannot afford to lose one
                 nn.Dropout(config.dropout),
@@ -134,7 +114,7 @@ class MicroNet(nn.Module):
             features = block(features, skips.pop())
             risen.append(features)  # 16, 32, 64 and 128 pixels
         enlarged = [layer(risen.pop()) for layer in self.enlarge]
-        main = self.out(_join(*enlarged))
+        main = self.out(torch.cat(enlarged, dim=1))
         if not self.training:
             return [main]
         return [main, *(layer(x) for layer, x in zip(self.auxiliary, enlarged, strict=True))]

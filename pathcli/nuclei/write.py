@@ -43,7 +43,7 @@ def write_nuclei(
     provenance: Mapping[str, Any],
 ) -> None:
     """`tables` holds at least one table, which may be empty."""
-    chunks, members = _in_chunks(tables), {NUCLEI.key: provenance}
+    chunks, members = _regrouped(tables), {NUCLEI.key: provenance}
     if format_of(path) == "csv":
         with replacing(path) as temporary, temporary.open("wb") as file:
             file.writelines(_csv_lines(chunks, palette))
@@ -91,7 +91,7 @@ def in_slices(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
     return (table.iloc[n : n + CHUNK_ROWS] for n in range(0, len(table) or 1, CHUNK_ROWS))
 
 
-def _in_chunks(tables: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+def _regrouped(tables: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
     waiting: list[pd.DataFrame] = []
     rows = 0
     for table in chain.from_iterable(map(in_slices, tables)):

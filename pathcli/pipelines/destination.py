@@ -1,5 +1,6 @@
 """Where results go, and what they may replace."""
 
+import filecmp
 import json
 import os
 from collections import defaultdict
@@ -114,7 +115,11 @@ class Destination:
             earlier, own = json.loads(record.read_bytes()), origin(slide)
             path = earlier["input_path"]
             moved = earlier["input_fingerprint"] == own["input_fingerprint"]
-            if path != own["input_path"] and (path in self.namesakes or not moved):
+            if path == own["input_path"]:
+                return None
+            if moved and Path(path).is_file():  # two pictures may differ only in the middle
+                moved = filecmp.cmp(path, slide)
+            if path in self.namesakes or not moved:
                 return path
         return None
 

@@ -130,7 +130,7 @@ def summaries_of_nuclei(
 
 def _slide_rows(report: Report) -> list[Row]:
     last = {name: report.get(name) for name in ("area_source", "mpp_source", "model")}
-    return [_row(report, COLUMNS) | (last if "counts" in report else {})]
+    return [_row(report, COLUMNS) | last]
 
 
 def _region_rows(report: Report) -> list[Row]:

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from itertools import chain
@@ -19,7 +20,7 @@ from pathcli.slides.tiles import Tile, in_batches
 from pathcli.slides.view import View
 from pathcli.threads import map_ahead, network_threads, usable_cores
 
-TILES_PER_RELEASE = 64
+TILES_PER_RELEASE = 128
 MOST_READERS = 32
 MOST_WORKERS = 16  # each holds 150 MB of activations; past this, they share the cores
 CPU_BATCH = 1
@@ -65,7 +66,7 @@ class Examiner:
 
     def __init__(self, model: NucleusModel, most: int) -> None:
         self._model, self._most = model.optimised, most
-        self._streams: dict[int, torch.cuda.Stream] = {}
+        self._streams: dict[int, torch.cuda.Stream] = defaultdict(torch.cuda.Stream)
 
     def __call__(self, images: list[NDArray[np.uint8]], given: list[Points] | None) -> list[Found]:
         found: list[Found] = []
@@ -89,8 +90,7 @@ class Examiner:
         with ExitStack() as stack:
             if device.type == "cuda":
                 stack.enter_context(torch.cuda.device(device))
-                stream = self._streams.setdefault(threading.get_ident(), torch.cuda.Stream())
-                stack.enter_context(torch.cuda.stream(stream))
+                stack.enter_context(torch.cuda.stream(self._streams[threading.get_ident()]))
                 fast = torch.cuda.get_device_capability() >= (7, 0)
                 stack.enter_context(torch.autocast("cuda", torch.float16, enabled=fast))
             yield

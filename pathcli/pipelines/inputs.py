@@ -18,8 +18,8 @@ def expand_inputs(inputs: PathLike | Iterable[PathLike]) -> list[Path]:
     for typed in as_paths(inputs):
         is_list = typed.suffix.lower() in LIST_SUFFIXES and not typed.is_dir()
         for given in _listed(typed) if is_list else [typed]:
-            is_cohort = given.is_dir() and not dicom_series(given)
-            for path in (list_slides(given) if is_cohort else []) or [given]:
+            inside = list_slides(given) if given.is_dir() else []
+            for path in inside if inside and set(inside) != set(dicom_series(given)) else [given]:
                 found.setdefault(identity(path), path)
     return list(found.values())
 

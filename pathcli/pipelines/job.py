@@ -90,7 +90,9 @@ class Job(ABC, Generic[Loaded]):
         self, slide: Path, loaded: Loaded, scratch: Path, progress: Progress
     ) -> Report:
         key, outputs = self._key(slide, loaded), self.outputs(slide)
-        if not self.force and (report := _finished(outputs, key)):
+        earlier = _read_record(outputs)
+        if not self.force and _is_finished(earlier, outputs, key):
+            report = {name: value for name, value in earlier.items() if name not in RECORD_ONLY}
             return report | outputs.named() | {"input": str(slide), "skipped": True}
 
         # Devices round differently, so one does not continue another's work.
@@ -105,6 +107,10 @@ class Job(ABC, Generic[Loaded]):
         assert drafts.record
         written = drafts.result and fingerprint(drafts.result)
         write_json(drafts.record, report | origin(slide) | {"output_fingerprint": written})
+        if "preview" in earlier and not self.preview:  # it shows the result that is replaced
+            stale = replace(self, preview=True).outputs(slide).preview
+            assert stale
+            stale.unlink(missing_ok=True)
         for draft, final in zip(drafts, outputs, strict=True):
             if draft and final:
                 draft.replace(final)
@@ -131,15 +137,20 @@ def _arithmetic(models: list[Model | None]) -> str:
     return "cuda" if on_gpu else platform.machine()
 
 
-def _finished(outputs: Outputs, key: str) -> Report | None:
-    """The earlier report, if it had the same settings and its files are as it left them."""
+def _read_record(outputs: Outputs) -> Report:
     assert outputs.record
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads(outputs.record.read_bytes())
-        if (
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(outputs.record.read_bytes()))
+    return {}
+
+
+def _is_finished(record: Report, outputs: Outputs, key: str) -> bool:
+    """Whether an earlier run had the same settings, and its files are as it left them."""
+    result, preview, _ = outputs
+    with suppress(OSError, KeyError):
+        return (
             record["settings_hash"] == key
-            and (not outputs.result or record["output_fingerprint"] == fingerprint(outputs.result))
-            and (not outputs.preview or ("preview" in record and outputs.preview.exists()))
-        ):
-            return {name: value for name, value in record.items() if name not in RECORD_ONLY}
-    return None
+            and (not result or record["output_fingerprint"] == fingerprint(result))
+            and (not preview or ("preview" in record and preview.exists()))
+        )
+    return False

@@ -15,6 +15,7 @@ from pathcli.nuclei.document import Document
 from pathcli.nuclei.geojson import class_of, object_type, valid_shapes
 from pathcli.nuclei.source import reading
 from pathcli.nuclei.table import Points
+from pathcli.nuclei.write import CALLS, NUCLEI, is_result
 from pathcli.pipelines.destination import Destination
 from pathcli.slides.opening import name_of
 from pathcli.slides.tissue import Tissue, find_tissue
@@ -87,8 +88,9 @@ def roi_file(roi: Path, slide: Path) -> Path:
     # QuPath names an export after the image, with or without its extension.
     stems = name_of(slide), slide.name, slide.stem.removesuffix(".ome")
     names = [stem + suffix for stem in stems for suffix in ROI_SUFFIXES]
-    if found := next(filter(Path.is_file, (roi / name for name in names)), None):
-        return found
+    for path in (roi / name for name in names):
+        if path.is_file() and not is_result(path, NUCLEI) and not is_result(path, CALLS):
+            return path
     raise InputError(f"{roi} has no {names[0]}; export the annotations of {slide} under that name")
 
 

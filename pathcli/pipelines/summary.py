@@ -50,14 +50,28 @@ class Summary(AbstractContextManager["Summary"]):
     def _save(self) -> None:
         if self._rows or (self._replaced and self._path.exists()):
             with workspace(self._path) as scratch:
-                earlier = _read(self._path, self._first)
-                rows = [r for r in earlier if self._replaced.isdisjoint(_subjects(r))] + self._rows
-                rows.sort(key=lambda row: [row[name] for name in KEY])
-                names = dict.fromkeys(chain(self._first, *rows))
-                columns = [name for name in names if name not in KEY] + KEY
-                write_csv(scratch / "draft", pd.DataFrame(rows, columns=columns, dtype=object))
+                write_csv(scratch / "draft", self._merged(_read(self._path, self._first)))
                 (scratch / "draft").replace(self._path)
         self._rows, self._replaced, self._saved_at = [], set(), time.monotonic()
+
+    def _merged(self, earlier: list[Row]) -> pd.DataFrame:
+        """Columns that the user has added stay with their slides."""
+        by_subject = {
+            (own, row.get("region") or ""): row for row in earlier for own in _subjects(row)
+        }
+        rows = [row for row in earlier if self._replaced.isdisjoint(_subjects(row))]
+        for row in self._rows:
+            olds = (by_subject.get((own, row.get("region") or ""), {}) for own in _subjects(row))
+            added = {k: v for old in olds for k, v in old.items() if not _is_by_class(k)}
+            rows.append(row | {k: v for k, v in added.items() if k not in row})
+        rows.sort(key=lambda row: [row[name] for name in KEY])
+        names = dict.fromkeys(chain(self._first, *rows, KEY))
+        columns = sorted(names, key=lambda k: (k not in self._first, not _is_by_class(k), k in KEY))
+        return pd.DataFrame(rows, columns=columns, dtype=object)
+
+
+def _is_by_class(column: str) -> bool:
+    return column.startswith(("count_", "per_mm2_", "fraction_", "p_"))
 
 
 def _subjects(row: Row) -> set[tuple[str, ...]]:

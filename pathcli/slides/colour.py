@@ -1,5 +1,7 @@
 """From the ways that files store pixels to 8-bit RGB."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -17,16 +19,23 @@ def on_glass(image: Image.Image) -> Image.Image:
     return glass
 
 
-def white_level(brightest: float) -> int:
-    """Cameras put 10 to 14 bits into 16, and converters 8; a bright field nearly fills them."""
-    if brightest < 2:  # floating point
-        return 1
-    return next((2**bits - 1 for bits in (8, 10, 12, 14) if brightest < 2**bits), 2**16 - 1)
+def white_level(pixels: NDArray[np.number]) -> int | None:
+    """Cameras put 10 to 14 bits into 16, and converters 8; a bright field nearly fills them.
+
+    Black or white fill and a few hot pixels do not count. Fill alone tells nothing.
+    """
+    samples: Any = pixels[..., :3].reshape(-1)[:: 1 + 3 * (pixels.size // 3_000_000)]
+    fill = np.iinfo(samples.dtype).max if samples.dtype.kind in "iu" else np.inf
+    if not len(samples := samples[(samples > 0) & (samples < fill)]):
+        return None
+    bright = np.percentile(samples, 99)
+    whites = (1, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))
+    return next((white for white in whites if bright < 1.1 * white), 2**32 - 1)
 
 
 def to_8_bits(pixels: NDArray[np.number], white: int) -> NDArray[np.uint8]:
     if pixels.dtype == np.uint8:
         return pixels.view(np.uint8)
     # Dropping the low bits undoes both ways of widening a byte: a shift, and a repeat.
-    scaled = pixels * 255 + 0.5 if white == 1 else pixels // ((white + 1) // 256)
+    scaled = pixels * 255 + 0.5 if white == 1 else pixels * np.float32(256 / (white + 1))
     return np.nan_to_num(scaled, nan=255).clip(0, 255).astype(np.uint8)

@@ -1,8 +1,9 @@
 """Finding slides, and choosing the reader for each."""
 
 import os
+import re
 from contextlib import ExitStack, suppress
-from itertools import islice
+from functools import lru_cache
 from pathlib import Path
 
 import openslide
@@ -14,6 +15,7 @@ from pathcli.slides.plain import PlainImage
 from pathcli.slides.scanned import ScannedSlide, open_safely
 from pathcli.slides.slide import Slide
 from pathcli.slides.tiff import TiffSlide
+from pathcli.slides.tiff_layout import open_tiff
 
 PLAIN_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp"}
 TIFF_SUFFIXES = {".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"}
@@ -21,7 +23,6 @@ SCANNER_SUFFIXES = {".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".
 UNREAD_SUFFIXES = {".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".nd2", ".lif"}
 SUFFIXES = {".dcm", *PLAIN_SUFFIXES, *TIFF_SUFFIXES, *SCANNER_SUFFIXES, *UNREAD_SUFFIXES}
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-MOST_DICOM_FILES = 1000  # in one slide's folder
 
 
 def open_slide(path: Path) -> Slide:
@@ -64,9 +65,7 @@ def _open(path: Path) -> Slide:
         return PlainImage(path)
     # OpenSlide decodes several times slower, and misreads 16 bits, planes and OME's pixel size.
     with ExitStack() as stack:
-        tiff = stack.enter_context(tifffile.TiffFile(path))
-        if not tiff.pages:
-            raise ValueError("it is cut short")
+        tiff = stack.enter_context(open_tiff(path))
         if vendor == "aperio" and not _is_whole_jpeg(tiff):
             return ScannedSlide(path, path)
         slide = TiffSlide(path, tiff)
@@ -81,31 +80,41 @@ def _is_whole_jpeg(tiff: tifffile.TiffFile) -> bool:
 
 
 def list_slides(folder: Path) -> list[Path]:
-    """The slides directly in a folder, without hidden files or pathcli's own previews."""
+    """The slides directly in a folder, and its subfolders that are DICOM slides."""
+    subfolders = filter(Path.is_dir, folder.glob("[!.]*"))
+    return sorted([*_slide_files(folder), *filter(dicom_series, subfolders)])
+
+
+def _slide_files(folder: Path) -> list[Path]:
+    """Without hidden files or pathcli's own previews."""
     return [
         path
         for path in sorted(folder.iterdir())
         if not path.name.startswith(".") and not path.name.endswith(".preview.png")
-        if (dicom_series(path) if path.is_dir() else path.suffix.lower() in SUFFIXES)
+        if (path.suffix.lower() in SUFFIXES or is_dicom(path)) and not path.is_dir()
     ]
 
 
+def is_dicom(path: Path) -> bool:
+    """Scanners also name such files IM0001 or 1.2.840.7."""
+    if re.fullmatch(r"(\.\d+)?", path.suffix) and path.name != "DICOMDIR":
+        with suppress(OSError):
+            return path.is_file() and _start(path)[128:] == b"DICM"
+    return path.suffix.lower() == ".dcm"
+
+
 def dicom_series(folder: Path) -> list[Path]:
-    """A folder's DICOM files, if they are one slide and it holds no other."""
+    """A folder's DICOM files, if they are one slide and it holds no other, snapshots aside."""
     with suppress(OSError):
-        files = sorted(islice(folder.glob("[!.]*"), MOST_DICOM_FILES))
-        others = (path for path in files if path.suffix.lower() in SCANNER_SUFFIXES)
-        if not any(others):
-            dicom = [path for path in files if path.is_file() and _start(path)[128:] == b"DICM"]
-            series = {path: uid for path in dicom if (uid := _series_id(path))}
-            if len(set(series.values())) <= 1:
-                return list(series) or dicom  # one that does not open must fail, not vanish
+        files = [path for path in _slide_files(folder) if path.suffix.lower() not in PLAIN_SUFFIXES]
+        if all(map(is_dicom, files)) and len({*map(_series_id, files)} - {None}) <= 1:
+            return sorted(files, key=lambda path: not _series_id(path))  # one that opens is first
     return []
 
 
 def identity(path: Path) -> str:
     """The same for two paths to one slide: any file of a DICOM series opens all of it."""
-    return (path.suffix.lower() == ".dcm" and _series_id(path)) or os.path.realpath(path)
+    return (is_dicom(path) and _series_id(path)) or os.path.realpath(path)
 
 
 def name_of(slide: Path) -> str:
@@ -117,11 +126,19 @@ def files_of(slide: Path) -> list[Path]:
     """All that holds its pixels."""
     if slide.is_dir():
         return dicom_series(slide)
+    if is_dicom(slide):
+        others = (path for path in _slide_files(slide.parent) if is_dicom(path) and path != slide)
+        return [slide, *(path for path in others if _series_id(path) == _series_id(slide))]
     data = slide.with_suffix("").glob("*") if slide.suffix.lower() == ".mrxs" else ()
     return [slide, *sorted(filter(Path.is_file, data))]
 
 
 def _series_id(path: Path) -> str | None:
+    return _read_series_id(path.absolute(), path.stat().st_mtime_ns) if path.exists() else None
+
+
+@lru_cache(maxsize=100_000)
+def _read_series_id(path: Path, changed_at: int) -> str | None:
     with suppress(openslide.OpenSlideError, OSError), open_safely(path) as file:
         return file.properties.get("dicom.SeriesInstanceUID")
     return None

@@ -1,6 +1,7 @@
 """PNG, JPEG, BMP and WebP: a slide with one level, held in memory."""
 
 import math
+import re
 from pathlib import Path
 
 import simplejpeg
@@ -43,12 +44,18 @@ def _decoded(image: ImageFile.ImageFile, path: Path) -> Image.Image:
             from imagecodecs import png_decode
 
             pixels = png_decode(path.read_bytes())
-            return Image.fromarray(to_8_bits(pixels, white_level(pixels[..., :3].max())))
+            return Image.fromarray(to_8_bits(pixels, white_level(pixels) or 255))
     elif image.format in ("JPEG", "MPO"):
-        try:
-            simplejpeg.decode_jpeg(path.read_bytes(), min_height=1, min_width=1)
-        except ValueError as error:
-            if "corrupt" in str(error).lower():  # its other complaints are about rare layouts
-                raise
+        _check_jpeg(path.read_bytes())
     image.load()
     return image
+
+
+def _check_jpeg(data: bytes) -> None:
+    try:
+        simplejpeg.decode_jpeg(data, min_height=1, min_width=1)
+    except ValueError as error:
+        spare = re.search(r"(\d+) extraneous bytes before marker 0xd9", str(error))
+        padded = spare and bytes(int(spare[1])) + b"\xff\xd9" in data
+        if "Corrupt" in str(error) and not padded:  # its other complaints are about rare layouts
+            raise

@@ -5,6 +5,7 @@ so a network trained on small crops behaves the same on large tiles.
 """
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -57,19 +58,22 @@ class DeformableAttention(nn.Module):
         """(B, Q, D) at (B, Q, 2) positions in 0..1 -> (B, Q, D)"""
         batch, count, width = queries.shape
         heads, _, points = self.shape
-        offsets = self.offsets(queries).view(batch, count, *self.shape, 2).float()
-        weights = self.weights(queries).view(batch, count, heads, -1).softmax(dim=-1)
-        weights = weights.view(batch, count, *self.shape).permute(3, 0, 2, 4, 1)
+        # The queries become the last axis: operations along a short one are slow.
+        offsets = self.offsets(queries).mT.float().reshape(batch, *self.shape, 2, count)
+        weights = self.weights(queries).mT.reshape(batch, heads, -1, count).contiguous()
+        weights = weights.softmax(dim=2).view(batch * heads, -1, 1, points, count)
+        centres = (2 * where - 1).mT.contiguous()[:, None, None]
 
         read = []
-        for level, offset, weight in zip(levels, offsets.unbind(3), weights, strict=True):
+        for level, offset, weight in zip(
+            levels, offsets.contiguous().unbind(2), weights.unbind(1), strict=True
+        ):
             _, rows, columns, _ = level.shape
             values = self.value(level).permute(0, 3, 1, 2).reshape(batch * heads, -1, rows, columns)
-            grid = where[:, :, None, None] + offset / where.new_tensor([columns, rows])
-            grid = grid.permute(0, 2, 3, 1, 4).flatten(0, 1)  # (B * heads, points, Q, 2)
-            sampled = F.grid_sample(values, 2 * grid - 1, align_corners=False)
-            read.append((sampled * weight.reshape(-1, 1, points, count)).sum(dim=2))
-        return self.out(torch.stack(read).sum(dim=0).view(batch, width, count).transpose(1, 2))
+            grid = centres + offset * where.new_tensor([[2 / columns], [2 / rows]])
+            grid = grid.flatten(0, 1).mT.contiguous()  # (B * heads, points, Q, 2)
+            read.append((F.grid_sample(values, grid, align_corners=False) * weight).sum(dim=2))
+        return self.out(reduce(torch.add, read).view(batch, width, count).transpose(1, 2))
 
 
 class DeformableLayer(nn.Module):
