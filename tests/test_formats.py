@@ -48,6 +48,12 @@ def test_the_same_tissue_gives_the_same_nuclei(model, name):
     assert len(found) > 80 and agreement(found, expected, radius=0.01) >= 0.99
 
 
+def test_at_40x_a_stored_level_of_20x_changes_no_nucleus(model):
+    pixels = np.asarray(Image.fromarray(sample_field()[:200, :200]).resize((400, 400)))
+    slides = ome("a.ome.tif", pixels, "YXS", 0.25), tiff("b.tif", pixels, 0.25)
+    assert agreement(*(pathcli.detect(own, model=model) for own in slides), radius=0.01) == 1
+
+
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
 def test_a_palette(name):
     image = Image.fromarray(PIXELS).quantize(200)

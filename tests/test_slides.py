@@ -37,13 +37,13 @@ def test_any_box_equals_that_part_of_the_whole(mpp):
         assert np.abs(part - whole[top : top + 30, left : left + 40]).max() <= 2
 
 
-@pytest.mark.parametrize(("mpp", "level"), [(0.25, 0), (0.125, 1), (0.1, 1)])
+@pytest.mark.parametrize(("mpp", "level"), [(0.5, 0), (1, 0), (2, 1), (3.9, 1), (4, 2)])
 def test_a_coarser_level_is_never_enlarged(mpp, level, monkeypatch):
-    write_pyramid(Path("slide.tiff"), draw_tissue(512, 512)[0], mpp)
+    write_pyramid(Path("slide.tiff"), draw_tissue(1024, 1024, spacing=99)[0], 0.25)
     with open_slide(Path("slide.tiff")) as slide:
         levels, read = [], slide.read
         monkeypatch.setattr(slide, "read", lambda c, lv, s: levels.append(lv) or read(c, lv, s))
-        View(slide, pixel_size(slide, None), 0.5).whole()
+        View(slide, pixel_size(slide, None), mpp).whole()
     assert levels == [level]
 
 

@@ -87,6 +87,7 @@ def test_a_csv_as_people_save_it(text):
         ("x,y,class\n1,inf,a\n", "not a number"),
         ("x,y,class\n1,5,2,25,a\n", "line 2 has more cells"),
         ('x,y,class\n"1,234",2,a\n', "decimals or thousands"),
+        ("x;y\n1.250;2\n700;3\n", "decimals or thousands"),
         ("x,y,x\n1,2,3\n", "twice"),
         ("x,y,cell type\n1,2,a\n", "cell type"),
         ("x,y,class,tumour\n1,2,a,3\n", "tumour"),

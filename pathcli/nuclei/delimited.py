@@ -23,7 +23,10 @@ def read_delimited(path: Path, *choices: list[str]) -> pd.DataFrame:
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 header = [cell.strip() for cell in cells]
                 if any(set(required) <= set(map(str.lower, header)) for required in choices):
-                    return _table(header, _chunks(lines, delimiter, len(header), number))
+                    table = _table(header, _chunks(lines, delimiter, len(header), number))
+                    # Where semicolons part the cells, it is a point that parts thousands.
+                    table.attrs["grouping"] = ",." if delimiter == ";" else ","
+                    return table
     raise ValueError(f"no header row names the columns {' and '.join(choices[0])}")
 
 
@@ -78,13 +81,14 @@ def numbers(column: pd.Series) -> pd.Series:
     values = column
     if not pd.api.types.is_numeric_dtype(column):
         text = column.astype(TEXT).fillna("")
-        commas = text[text.str.contains(",", regex=False)]
-        if len(commas) and commas.str.fullmatch(r"[1-9]\d{0,2},\d{3}").all():
-            raise ValueError(
-                f"line {commas.index[0]}: the comma in '{commas.iloc[0]}' could mark decimals or "
-                "thousands; write it with a decimal point and no separators"
-            )
-        if len(commas) and text.str.contains(".", regex=False).any():
+        for mark in column.attrs.get("grouping", ","):
+            marked = text[text.str.contains(mark, regex=False)]
+            if len(marked) and marked.str.fullmatch(rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}").all():
+                raise ValueError(
+                    f"line {marked.index[0]}: the '{mark}' in '{marked.iloc[0]}' could mark decimals"
+                    " or thousands; save it with commas between cells, and no thousands separators"
+                )
+        if all(text.str.contains(mark, regex=False).any() for mark in ",."):
             raise ValueError(f"column {column.name} mixes commas and points in its numbers")
         values = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
     values = values.astype(float)

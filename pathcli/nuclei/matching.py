@@ -11,7 +11,7 @@ from pathcli.nuclei.table import Points
 
 Pairs = NDArray[np.intp]
 ROUNDING = 1e-9  # the radius is inclusive
-GROUP_PAIRS = 2000
+GROUP_PAIRS = 600
 
 
 def match_gated(first: Points, second: Points, radius: float) -> Pairs:

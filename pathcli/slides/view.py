@@ -15,6 +15,7 @@ from pathcli.slides.slide import GLASS, Slide
 from pathcli.threads import map_ahead, usable_cores
 
 BLOCK_PX = 1024  # the most of a level that a thread of `read_large` holds at once
+OVERVIEW_MPP = 2.0  # no model works on anything coarser
 QUIET_BLOCKS = 16  # so few need no progress
 
 
@@ -46,8 +47,10 @@ class View:
         wanted = np.multiply(slide.size, (pixel_size.x, pixel_size.y)) / mpp
         self.width, self.height = (max(1, round(side)) for side in wanted)
         self.scale = np.divide(slide.size, (self.width, self.height))  # slide pixels per view pixel
-        # The coarsest level that needs no enlarging, give or take a scanner's calibration.
-        fine_enough = [d for d in slide.downsamples if d <= 1.02 * self.scale.min()]
+        # A stored level has its writer's filter and noise, which would change some nuclei, so it
+        # must be shrunk again. An overview only must not enlarge it. Both allow for calibration.
+        coarsest = self.scale.min() * (1.02 if mpp > OVERVIEW_MPP else 0.55)
+        fine_enough = [d for d in slide.downsamples if d <= coarsest]
         self._level = max(len(fine_enough) - 1, 0)
 
     def at(self, mpp: float) -> "View":

@@ -27,9 +27,7 @@ Ranges = Mapping[str, tuple[float, float]]
 
 
 def is_available() -> bool:
-    return platform.machine() in ("x86_64", "AMD64") and hasattr(
-        torch.ops.onednn, "qlinear_prepack"
-    )
+    return platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
 
 
 def dense_layers(net: PGT) -> dict[nn.Module, str]:
@@ -108,7 +106,7 @@ class Int8Conv(Int8Layer):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.onednn.qconv2d_pointwise(
+        return torch.ops.onednn.qconv_pointwise(
             self.as_bytes(x), self.step, self.zero, *self.weights, *self.SHAPE, *AS_FLOATS
         )
 
