@@ -13,6 +13,8 @@ from PIL import Image, ImageDraw, ImageFilter
 from scipy import ndimage
 
 import pathcli
+from pathcli.pipelines.roi import read_annotations
+from pathcli.slides import tissue
 from pathcli.slides.sample import sample_field
 
 PIXELS, DRAWN = draw_tissue(400, 300)
@@ -52,18 +54,16 @@ def test_an_roi_is_never_replaced(cli, slide):
     assert Path("slide.geojson").read_text() == text
 
 
-def test_annotations_and_no_mask_reach_tissue_that_the_mask_leaves_out(model):
-    inked = (PIXELS * (0.55, 1, 0.8)).astype(np.uint8)
+def test_annotations_and_no_mask_reach_tissue_that_the_mask_leaves_out(model, monkeypatch):
+    monkeypatch.setattr(tissue, "stained", lambda pixels, *_: np.zeros(pixels.shape[:2], bool))
     Path("roi.json").write_text(collection((shapely.box(0, 0, 400, 300), {})))
-    assert len(detect(inked, model)) == 0
-    everywhere, drawn = detect(inked, model, mask=False), detect(inked, model, roi="roi.json")
-    assert everywhere.equals(drawn) and agreement(drawn, DRAWN) > 0.8
+    assert len(detect(PIXELS, model)) == 0
+    everywhere, drawn = detect(PIXELS, model, mask=False), detect(PIXELS, model, roi="roi.json")
+    assert everywhere.equals(drawn) and agreement(drawn, DRAWN) > 0.97
     assert everywhere.attrs.items() >= {"area_source": "image", "tissue_mm2": 0.03}.items()
 
 
 def test_qupaths_own_annotations(real_data, model):
-    from pathcli.pipelines.roi import read_annotations
-
     for path in (real_data / "geojson").glob("qupath*"):
         document = json.loads(path.read_text())
         features = document.get("features", [document]) if isinstance(document, dict) else document
@@ -104,7 +104,7 @@ def test_small_cores_across_tile_edges_lose_nothing(model):
     canvas, (core, drawn) = Image.new("RGB", (1200, 700), (243,) * 3), draw_tissue(78, 78)
     corners = [[505, 505], [1050, 40], [0, 622], [200, 500]]
     for corner in corners:
-        canvas.paste(Image.fromarray(core), corner)
+        canvas.paste(Image.fromarray(core), tuple(corner))
     expected = pd.concat(drawn[["x", "y"]] + corner for corner in corners)
     assert agreement(detect(canvas, model), expected) == 1
 

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import shapely
+import tifffile
+import torch
 from drawing import collection, draw_tissue
 from formats import LOSSLESS, aperio
 from PIL import Image
@@ -107,8 +109,6 @@ def test_slides(name):
     SLIDES[name](path, PIXELS)
     pixels_start, count = 0, 80 if name.endswith("scn") else 200
     if name in CHECKSUMMED and not name.endswith(".png"):
-        import tifffile
-
         with tifffile.TiffFile(path) as file:
             pixels_start = file.pages[0].dataoffsets[0]
 
@@ -171,8 +171,6 @@ def test_geojson_with_strange_values(use):
 
 @pytest.fixture
 def tiny_model(slide):
-    import torch
-
     sizes = PGTConfig(32, (1, 1), 1, width=16, heads=1, ffn_width=16, detail_width=8, window=4)
     net = PGT(sizes, 1).eval()
     ranges = measure_ranges(net, [torch.tensor(PIXELS[None, :64, :64])])

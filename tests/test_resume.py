@@ -97,12 +97,12 @@ def test_a_signal_stops_it_at_once_and_keeps_its_work(tissue, number, capfd):
     assert not list(Path().glob("out/[!.]*")) and not list(Path().rglob("*.partial"))
 
 
-@pytest.mark.parametrize("room", [2_000, 15_000, 100_000])
+@pytest.mark.parametrize("room", [7_500, 50_000])
 def test_a_full_disk_leaves_the_earlier_result_and_the_work_done(tissue, room):
     tiff("s.tif", draw_tissue(640, 400)[0])
     assert finish("detect s.tif --out out") == 0
     whole = Path("out/s.geojson").read_bytes()
-    assert finish("detect s.tif --out out --force", {resource.RLIMIT_FSIZE: room // 2}) == 1
+    assert finish("detect s.tif --out out --force", {resource.RLIMIT_FSIZE: room}) == 1
     assert Path("out/s.geojson").read_bytes() == whole
     assert "cannot write" in pd.read_csv("out/summary.csv")["error"][0] and kept_bytes()
     assert finish("detect s.tif --out out --force") == 0

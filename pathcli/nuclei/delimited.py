@@ -85,8 +85,8 @@ def numbers(column: pd.Series) -> pd.Series:
             marked = text[text.str.contains(mark, regex=False)]
             if len(marked) and marked.str.fullmatch(rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}").all():
                 raise ValueError(
-                    f"line {marked.index[0]}: the '{mark}' in '{marked.iloc[0]}' could mark decimals"
-                    " or thousands; save it with commas between cells, and no thousands separators"
+                    f"line {marked.index[0]}: the '{mark}' in '{marked.iloc[0]}' could mark "
+                    "decimals or thousands; save it comma-separated, with no thousands separators"
                 )
         if all(text.str.contains(mark, regex=False).any() for mark in ",."):
             raise ValueError(f"column {column.name} mixes commas and points in its numbers")
