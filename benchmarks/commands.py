@@ -1,4 +1,4 @@
-"""Time `subtype`, `classify` and `detect --outlines` from the shell, on a region and on a slide.
+"""Time `subtype`, `classify`, `--outlines` and `--preview`, on a region and on a slide.
 
 python benchmarks/commands.py --images data/monuseg/val/images
 """
@@ -32,6 +32,7 @@ def main():
         commands = ["subtype region.png", "subtype region.png --mpp 0.25 --preview"]
         for name in ("region.tiff", "slide.tiff"):
             commands += [
+                f"detect {name} --preview --out cells.csv",
                 f"subtype {name}",
                 f"detect {name} --outlines --out cells.geojson",
                 f"classify {name} --cells cells.geojson --out typed.geojson",

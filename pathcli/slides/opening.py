@@ -138,7 +138,8 @@ def _series_id(path: Path) -> str | None:
 
 
 @lru_cache(maxsize=100_000)
-def _read_series_id(path: Path, changed_at: int) -> str | None:
+def _read_series_id(path: Path, version: int) -> str | None:
+    """`version` is only for the cache."""
     with suppress(openslide.OpenSlideError, OSError), open_safely(path) as file:
         return file.properties.get("dicom.SeriesInstanceUID")
     return None
