@@ -155,3 +155,18 @@ def test_a_cpu_quota_limits_the_cores(monkeypatch, files):
     for name, text in files.items():
         Path(name).write_text(text)
     assert threads.usable_cores() == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_tiles_leave_out_glass_but_keep_a_margin_around_the_tissue(seed):
+    rng, image = np.random.default_rng(seed), Image.new("RGB", (1300, 1200), (243,) * 3)
+    corner = rng.integers(0, 1000, 2)
+    image.paste((220, 150, 200), (*corner, *corner + 180))
+    view, points = view_of(image), corner + rng.uniform(0, 180, (500, 2))
+    tiles, seen = Grid(view, 96, 16).touching(find_tissue(view)), 0
+    for box, core in tiles:
+        own = points[((points >= core[:2]) & (points < core[2:])).all(axis=1)]
+        assert ((own - 16 >= box[:2]) & (own + 16 <= box[2:])).all()
+        assert not np.remainder(box.size, 96).any()
+        seen += len(own)
+    assert seen == 500 and sum(np.prod(tile.box.size) for tile in tiles) <= 480**2

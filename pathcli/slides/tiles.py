@@ -1,7 +1,7 @@
 """The grid of tiles that a network sees."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple, Protocol
 
@@ -40,9 +40,9 @@ class Grid(NamedTuple):
 
     def touching(self, area: Area) -> list[Tile]:
         return [
-            self._around(core)
+            self._trimmed(self._around(core), area)
             for core in self.view.grid(self.step)
-            if area.touches(np.reshape(core, (2, 2)) * self.view.scale)
+            if self._meets(core, area)
         ]
 
     def holding(self, points: NDArray[np.float64]) -> dict[Tile, NDArray[np.intp]]:
@@ -52,6 +52,21 @@ class Grid(NamedTuple):
         numbers = pd.Series(row * math.ceil(self.view.width / self.step) + column)
         groups = sorted(numbers.groupby(numbers).indices.items())
         return {self._around(cores[number]): rows for number, rows in groups}
+
+    def _meets(self, box: Sequence[int], area: Area) -> bool:
+        return area.touches(np.reshape(box, (2, 2)) * self.view.scale)
+
+    def _trimmed(self, tile: Tile, area: Area) -> Tile:
+        """Sides move in over glass by whole steps, which keeps the network's windows in place."""
+        box, step = list(tile.box), self.size_step_px
+        for side, inwards in enumerate((1, 1, -1, -1)):
+            opposite, lost = (side + 2) % 4, list(tile.core)
+            while abs(box[opposite] - box[side]) > step:
+                lost[opposite] = box[side] + inwards * (step + self.margin_px)
+                if self._meets(lost, area):
+                    break
+                box[side] += inwards * step
+        return Tile(Box(*box), tile.core)
 
     def _around(self, core: Box) -> Tile:
         width, height = (self._rounded_up(side + 2 * self.margin_px) for side in core.size)
