@@ -74,6 +74,7 @@ def _local_cluster(workers: int) -> LocalCluster:
         host="127.0.0.1",
         security=True,  # or anyone on a shared machine could run code as this user
         dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # for its status pages
         silence_logs=logging.ERROR,
     )
 
