@@ -55,8 +55,8 @@ def graft(
         y, x = np.ogrid[-reach : reach + 1, -reach : reach + 1]
         fading = ((radii[index] - np.hypot(x, y)) * mpp + 0.5).clip(0, 1)
         start = points[rows[index]].astype(int) - reach
-        piece = image.crop((*start, *(start + 2 * reach + 1)))
-        corner = tuple((start + shifts[index]).astype(int))
+        piece = image.crop((*start.tolist(), *(start + 2 * reach + 1).tolist()))
+        corner = tuple((start + shifts[index]).astype(int).tolist())
         grafted.paste(piece, corner, Image.fromarray((255 * fading).astype(np.uint8)))
         done.append(index)
     return grafted, places[done], rows[done]
