@@ -46,7 +46,8 @@ def write_nuclei(path):
     """Seconds to write them, as `detect` does: a table for every few tiles."""
     import numpy as np
 
-    from pathcli.nuclei import write
+    from pathcli.formats.content import Detections
+    from pathcli.formats.writers import write_result
     from pathcli.nuclei.table import make_table
 
     rng, palette = np.random.default_rng(0), dict.fromkeys(("a", "b", "c"), (0, 0, 0))
@@ -56,7 +57,8 @@ def write_nuclei(path):
     table = make_table(points, rng.random(NUCLEI), rng.dirichlet([1] * 3, NUCLEI), list(palette))
     started = time.perf_counter()
     tables = (table[start : start + 10_000] for start in range(0, NUCLEI, 10_000))
-    write.write_nuclei(Path(path), tables, palette, {})
+    Path(path).parent.mkdir(exist_ok=True)
+    write_result(Path(path), Detections({}, tables, palette))
     return time.perf_counter() - started
 
 
@@ -64,7 +66,7 @@ def nuclei(images):
     Path("set").mkdir()
     apart(write_slide, "set/slide.tiff", 0.1, None, canvas_px=60_000)
     apart(write_nuclei, "set/slide.csv")
-    read = "import sys; from pathcli.nuclei.cells import read_cells; read_cells(sys.argv[1], None)"
+    read = "import sys; from pathcli.formats.cells import read_cells; read_cells(sys.argv[1], None)"
     for format in ("geojson", "geojson.gz", "csv", "parquet"):
         path = Path(format, f"slide.{format}")
         writing = apart(write_nuclei, path)

@@ -11,9 +11,9 @@ import pandas as pd
 from scipy.spatial import KDTree
 
 import pathcli
-from pathcli.training.examples import load_examples
-from pathcli.training.layouts import find_layout
-from pathcli.training.recipe import Source
+from pathcli.datasets.examples import load_examples
+from pathcli.datasets.layouts import find_layout
+from pathcli.datasets.source import Source
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data")

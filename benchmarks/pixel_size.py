@@ -11,9 +11,9 @@ import pandas as pd
 from PIL import Image
 
 from pathcli import InputError
-from pathcli.pipelines.scale import estimate_pixel_size
+from pathcli.datasets.layouts import find_layout
 from pathcli.slides.opening import open_slide
-from pathcli.training.layouts import find_layout
+from pathcli.survey.pixel_size import estimate_pixel_size
 
 SETS = {"brca-m2c": 0.5, "consep-40x": 0.25, "monuseg": 0.25, "ocelot": 0.5}
 SHOWN_AT = {"40x": 0.25, "20x": 0.5, "10x": 1.0}

@@ -20,7 +20,7 @@ import pathcli
 from pathcli.slides.opening import open_slide
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from formats import LOSSLESS
+from slide_files import LOSSLESS
 
 STORED = ["rgba.PNG", "16-bit.tif", "planar.ome.tif", "pyramid.tiff"]
 SEAM_STEP_UM, SEAM_UM = 272, 8  # of pgt-compact's tiles

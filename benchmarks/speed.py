@@ -17,7 +17,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from pathcli.allocator import keep_freed_memory
+from pathcli.runtime.allocator import keep_freed_memory
 
 PATHCLI = [sys.executable, "-m", "pathcli"]
 SLIDE_MPP = 0.25

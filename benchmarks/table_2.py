@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 
 import pathcli
-from pathcli.allocator import keep_freed_memory
+from pathcli.runtime.allocator import keep_freed_memory
 
 RECIPE = """validations = 1
 steps = {{ pretune = 1, joint = 4 }}

@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING, Any
 from pathcli.errors import InputError, ModelError, PathcliError, UsageError
 
 if TYPE_CHECKING:
-    from pathcli.model import load_model
-    from pathcli.pipelines.classification import classify, classify_to_files
-    from pathcli.pipelines.detect_batch import detect_to_files
-    from pathcli.pipelines.detection import detect
-    from pathcli.pipelines.subtype_batch import subtype_to_files
-    from pathcli.pipelines.subtyping import subtype
+    from pathcli.analyses.classify import classify
+    from pathcli.analyses.detect import detect
+    from pathcli.analyses.subtype import subtype
+    from pathcli.api.evaluate import evaluate
+    from pathcli.api.to_files import classify_to_files, detect_to_files, subtype_to_files
+    from pathcli.inference.loading import load_model
     from pathcli.slides.sample import write_sample
-    from pathcli.training.evaluation import evaluate
     from pathcli.training.run import train
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "InputError",
     "ModelError",
@@ -36,14 +35,14 @@ __all__ = [
 
 # Imported on first use, so that `pathcli --help` does not wait for torch.
 _MODULES = {
-    "classify": "pipelines.classification",
-    "classify_to_files": "pipelines.classification",
-    "detect": "pipelines.detection",
-    "detect_to_files": "pipelines.detect_batch",
-    "evaluate": "training.evaluation",
-    "load_model": "model",
-    "subtype": "pipelines.subtyping",
-    "subtype_to_files": "pipelines.subtype_batch",
+    "classify": "analyses.classify",
+    "classify_to_files": "api.to_files",
+    "detect": "analyses.detect",
+    "detect_to_files": "api.to_files",
+    "evaluate": "api.evaluate",
+    "load_model": "inference.loading",
+    "subtype": "analyses.subtype",
+    "subtype_to_files": "api.to_files",
     "train": "training.run",
     "write_sample": "slides.sample",
 }

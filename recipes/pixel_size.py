@@ -1,6 +1,6 @@
 """Trains the shipped pixel-size estimator on randomly rescaled crops of the sets in data/.
 
-python recipes/pixel_size.py pathcli/models/pixel-size.safetensors
+python recipes/pixel_size.py models/pixel-size.safetensors
 """
 
 import sys
@@ -11,14 +11,15 @@ import safetensors.torch
 import torch
 from PIL import Image, ImageFilter
 
-from pathcli.allocator import keep_freed_memory
 from pathcli.cli.display import showing_progress
-from pathcli.nets.ruler import CROP_PX, Ruler, laplace_loss
-from pathcli.training.augment import degrade, restain
-from pathcli.training.layouts import find_layout
-from pathcli.training.loop import Course, Trainer
-from pathcli.training.recipe import Recipe, Source
-from pathcli.training.regions.layouts import find_regions
+from pathcli.datasets.augment import degrade, restain
+from pathcli.datasets.layouts import find_layout
+from pathcli.datasets.regions import find_regions
+from pathcli.datasets.source import Source
+from pathcli.nets.pixel_size import CROP_PX, PixelSizeNet, laplace_loss
+from pathcli.runtime.allocator import keep_freed_memory
+from pathcli.training.loop import Task, Trainer
+from pathcli.training.recipe import Recipe
 
 # Each set's µm/px, and its share of the crops.
 SETS = {
@@ -42,7 +43,7 @@ def training_images(name):
     return [path for path in images if not any(patient in path.name for patient in unseen)]
 
 
-class Rescaled(Course):
+class Rescaled(Task):
     recipe, steps = Recipe(batch_size=24, learning_rate=3e-3), 16000
 
     def __init__(self):
@@ -93,7 +94,7 @@ if __name__ == "__main__":
     keep_freed_memory()
     torch.manual_seed(0)
     out = Path(sys.argv[1])
-    trainer = Trainer(Ruler(), Rescaled(), out.with_suffix(".checkpoint.pt"))
+    trainer = Trainer(PixelSizeNet(), Rescaled(), out.with_suffix(".checkpoint.pt"))
     with showing_progress(quiet=False) as progress:
         safetensors.torch.save_file(trainer.run(progress).state_dict(), out)
     trainer.checkpoint.unlink()

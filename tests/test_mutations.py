@@ -11,25 +11,25 @@ import shapely
 import tifffile
 import torch
 from drawing import collection, draw_tissue
-from formats import LOSSLESS, aperio
 from PIL import Image
 from scipy.io import savemat
+from slide_files import LOSSLESS, aperio
 
 import pathcli
-from pathcli.configs import PGTModelConfig
-from pathcli.model import PGTModel
+from pathcli.formats.annotations import read_annotations
+from pathcli.formats.cells import TypedCells, read_cells
+from pathcli.formats.content import Detections
+from pathcli.formats.read import read_nuclei
+from pathcli.formats.writers import FORMATS, write_result
+from pathcli.inference.pgt import PGTModel, PGTModelConfig
 from pathcli.nets.pgt.config import PGTConfig
 from pathcli.nets.pgt.int8 import measure_ranges
 from pathcli.nets.pgt.model import PGT
-from pathcli.nuclei import write
-from pathcli.nuclei.cells import read_cells
-from pathcli.nuclei.read import read_nuclei
 from pathcli.nuclei.table import make_table
-from pathcli.pipelines.roi import read_annotations
 from pathcli.slides.opening import open_slide
 from pathcli.slides.pixel_size import pixel_size
-from pathcli.slides.tissue import find_tissue
 from pathcli.slides.view import View
+from pathcli.survey.tissue import find_tissue
 
 PIXELS = draw_tissue(80, 70)[0]
 STRANGE = [None, True, -1, 0, 2.5, 10**30, float("nan"), "", "x", [], [[]], [1], {}, {"a": 1}]
@@ -135,7 +135,7 @@ def write_labels(path):
         path.write_text("10 20 1\n30 40 3\n")
     else:
         table = make_table(np.eye(3, 2) + 9, np.ones(3), np.eye(3), [*"abc"], {"outline": shapes})
-        write.write_nuclei(path, [table], dict.fromkeys("abc", (1, 2, 3)), {})
+        write_result(path, Detections({}, [table], dict.fromkeys("abc", (1, 2, 3))))
 
 
 def use_labels(path):
@@ -143,12 +143,12 @@ def use_labels(path):
     assert np.isfinite(nuclei[["x", "y"]].to_numpy()).all() and len(nuclei) == len(cells.points)
     typed = make_table(cells.points, np.ones(len(nuclei)), np.ones((len(nuclei), 1)), ["n"])
     for out in ("out.csv", "out.geojson", "out.parquet"):
-        cells.write(Path(out), [typed], {"n": (1, 2, 3)}, {})
+        write_result(Path(out), TypedCells({}, [typed], {"n": (1, 2, 3)}, cells))
     assert len(pd.read_parquet("out.parquet")) == len(nuclei)
 
 
 LABELS = [
-    *(f"a.{end}" for end in write.FORMATS),
+    *(f"a.{end}" for end in FORMATS),
     "qupath.geojson",
     "a.mat",
     "a_gt_class_coords.txt",

@@ -1,15 +1,17 @@
 """Results on standard output; progress and messages on standard error."""
 
 import json
+import logging
+import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TextIO
 
-from pathcli.runtime import Progress, no_progress
+from pathcli.runtime.progress import Progress, no_progress
 
 LOG_SECONDS = 15
 
@@ -20,11 +22,28 @@ def printable(text: object) -> str:
 
 
 def say(message: object) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    _print(printable(message), sys.stderr, OSError)
+
+
+def print_line(text: str) -> None:
+    _print(text, sys.stdout, BrokenPipeError)
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, allow_nan=False), flush=True)
+    print_line(json.dumps(value, allow_nan=False))
+
+
+def _print(text: str, stream: TextIO, harmless: type[OSError]) -> None:
+    """The work goes on when nobody listens any more, as after `| head`."""
+    try:
+        print(text, file=stream, flush=True)
+    except harmless:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"note: {record.getMessage()}")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -37,7 +56,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         table.add_row(*map(printable, row))
     # Wide enough that no name is ever cut.
-    Console(width=10_000, markup=False, emoji=False, highlight=False).print(table)
+    console = Console(width=10_000, markup=False, emoji=False, highlight=False)
+    with console.capture() as captured:
+        console.print(table)
+    print_line(captured.get().removesuffix("\n"))
 
 
 def announcer(json: bool, quiet: bool) -> Callable[[dict[str, Any]], None]:

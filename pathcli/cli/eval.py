@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 import pathcli
 from pathcli.cli import options
-from pathcli.cli.display import figure, print_json, print_table, say, showing_progress
-from pathcli.score_names import SCORE_NAMES
+from pathcli.cli.display import figure, print_json, print_line, print_table, say, showing_progress
+from pathcli.plots.score_names import SCORE_NAMES
 
 
 def evaluate(
@@ -92,8 +92,9 @@ def _print_regions(scores: dict[str, Any]) -> None:
         columns = {f"{name} (95% interval)": s[f"by_{level}"] for name, s in models.items() if s}
         right = ["right", *(f"{own['right']} of {own['n']}" for own in columns.values())]
         print_table([f"{scores['split']}, by {level}", *columns], [right, *_rows(columns, names)])
-        print()
-    print("subtype's calls:", ", ".join(f"{n} {name}" for name, n in scores["calls"].items()))
+        print_line("")
+    calls = ", ".join(f"{n} {name}" for name, n in scores["calls"].items())
+    print_line(f"subtype's calls: {calls}")
 
 
 def _rows(columns: dict[str, dict[str, Any]], names: dict[str, str]) -> Iterator[list[str]]:

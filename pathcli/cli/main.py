@@ -11,15 +11,16 @@ from typing import Annotated
 import typer
 
 from pathcli import __version__
-from pathcli.allocator import keep_freed_memory
 from pathcli.cli.classify import classify
 from pathcli.cli.detect import detect
-from pathcli.cli.display import say
+from pathcli.cli.display import Notes, say
 from pathcli.cli.eval import evaluate
 from pathcli.cli.sample import sample
 from pathcli.cli.subtype import subtype
 from pathcli.cli.train import train
 from pathcli.errors import PathcliError, UsageError
+from pathcli.runtime.allocator import keep_freed_memory
+from pathcli.runtime.progress import log
 
 app = typer.Typer(
     help="Find and type nuclei in H&E, and subtype papillary RCC. For research use only.",
@@ -64,7 +65,10 @@ def main() -> None:
     # Sweeping torch's half a million objects, as they load and again on leaving, takes a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    log.handlers[:] = [Notes()]
     try:
+        if "" in sys.argv[1:]:  # it would mean the current folder, or no option at all
+            raise UsageError("an argument is empty; check the variable that should have filled it")
         app(prog_name="pathcli")
     except (PathcliError, OSError) as error:
         say(f"error: {error}")

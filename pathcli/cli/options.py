@@ -13,8 +13,9 @@ Inputs = Annotated[
     list[Path], Argument(help="Slides, images, folders of them, or .txt lists.", readable=False)
 ]
 Out = Annotated[
-    Path | None,
+    str | None,  # a Path would lose the slash that marks a folder
     Option(
+        metavar="PATH",
         help="A .geojson, .geojson.gz, .csv or .parquet file, or a folder.",
         show_default="the current folder",
     ),

@@ -1,19 +1,21 @@
 """pathcli subtype"""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 import pathcli
 from pathcli.cli import options
-from pathcli.cli.display import announcer, conclude, printable, showing_progress
+from pathcli.cli.display import announcer, conclude, print_line, printable, showing_progress
 
 
 def subtype(
     inputs: options.Inputs,
     out: Annotated[
-        Path | None, Option(help="One .csv, .parquet or .geojson file for all inputs, or a folder.")
+        str | None,
+        Option(
+            metavar="PATH", help="One .csv, .parquet or .geojson file for all inputs, or a folder."
+        ),
     ] = None,
     roi: options.Roi = None,
     preview: Annotated[
@@ -51,10 +53,10 @@ def subtype(
 def _print_calls(reports: list[dict[str, Any]]) -> None:
     """The model's limits are on the line itself, so that they travel with it."""
     for report in reports:
-        print(printable(f"{report['input']}: {_call(report)} [{report['note']}]"))
+        print_line(printable(f"{report['input']}: {_call(report)} [{report['note']}]"))
         for region in report.get("regions", ()):
             aside = "" if region["in_slide_call"] else "; left out of the slide's call"
-            print(printable(f"  {region['region']}: {_call(region)}{aside}"))
+            print_line(printable(f"  {region['region']}: {_call(region)}{aside}"))
 
 
 def _call(call: dict[str, Any]) -> str:

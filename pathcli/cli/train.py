@@ -8,7 +8,7 @@ from typer import Argument, Option
 import pathcli
 from pathcli.cli import options
 from pathcli.cli.display import figure, print_json, print_table, say, showing_progress
-from pathcli.score_names import SCORE_NAMES
+from pathcli.plots.score_names import SCORE_NAMES
 
 
 def train(

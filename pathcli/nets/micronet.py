@@ -28,10 +28,6 @@ class MicroNetConfig:
         if not (1 <= self.width <= 128 and 1 <= self.head_width <= 1024 and 0 <= self.dropout < 1):
             raise ValueError("width runs from 1 to 128, head_width to 1024, dropout from 0 to 1")
 
-    @property
-    def size_step_px(self) -> int:
-        return STRIDE_PX
-
 
 def _two_convs(inputs: int, width: int) -> nn.Sequential:
     """Takes 4 pixels off each side's length."""

@@ -11,6 +11,7 @@ import tifffile
 from PIL import UnidentifiedImageError
 
 from pathcli.errors import InputError, first_line
+from pathcli.runtime.files import size_of
 from pathcli.slides.plain import PlainImage
 from pathcli.slides.scanned import ScannedSlide, open_safely
 from pathcli.slides.slide import Slide
@@ -48,7 +49,7 @@ def _open(path: Path) -> Slide:
         if files := dicom_series(path):
             return ScannedSlide(path, files[0])
         raise InputError(f"{path} is a folder, and holds no slide or more than one")
-    if not path.stat().st_size:
+    if not size_of(path):
         raise InputError(f"{path} is empty; copy it again, whole")
     suffix = path.suffix.lower()
     if suffix in UNREAD_SUFFIXES:
@@ -134,7 +135,7 @@ def files_of(slide: Path) -> list[Path]:
 
 
 def _series_id(path: Path) -> str | None:
-    return _read_series_id(path.absolute(), path.stat().st_mtime_ns) if path.exists() else None
+    return _read_series_id(path.absolute(), path.stat().st_mtime_ns) if path.is_file() else None
 
 
 @lru_cache(maxsize=100_000)

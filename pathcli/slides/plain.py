@@ -2,23 +2,26 @@
 
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import simplejpeg
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from pathcli.slides.colour import on_glass, to_8_bits, white_level
-from pathcli.slides.slide import MAX_HELD_PIXELS, MAX_SLIDE_PIXELS, Pair, Slide
+from pathcli.slides.slide import MAX_HELD_PIXELS, Pair, Slide
 
-FORMATS = ["PNG", "JPEG", "BMP", "WEBP"]
-
-Image.MAX_IMAGE_PIXELS = MAX_SLIDE_PIXELS  # the limits here are checked before decoding
+READERS = (PngImageFile, JpegImageFile, BmpImageFile, WebPImageFile)
 
 
 class PlainImage(Slide):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        with Image.open(path, formats=FORMATS) as image:
+        with _open(path) as image:
             self.size = image.size
             self._check_size(self.size, MAX_HELD_PIXELS, "save it as a tiled TIFF")
             if Image.getmodebase(image.mode) == "L":
@@ -35,17 +38,29 @@ class PlainImage(Slide):
         self._pixels.close()
 
 
+def _open(path: Path) -> ImageFile.ImageFile:
+    """`Image.open` has a lower pixel limit, which can be raised only for the whole program."""
+    with path.open("rb") as file:
+        start = file.read(16)
+    for reader in READERS:
+        accepts = Image.OPEN[str(reader.format)][1]
+        if accepts and accepts(start):
+            with suppress(SyntaxError):
+                return reader(path)
+    raise UnidentifiedImageError
+
+
 def _decoded(image: ImageFile.ImageFile, path: Path) -> Image.Image:
     """Pillow alone decodes past damage, and keeps only the high byte of 16 bits."""
     if image.format == "PNG":
-        with Image.open(path, formats=FORMATS) as again:
+        with _open(path) as again:
             again.verify()
         if ";16" in str(image.tile[0].args):
             from imagecodecs import png_decode
 
             pixels = png_decode(path.read_bytes())
             return Image.fromarray(to_8_bits(pixels, white_level(pixels) or 255))
-    elif image.format in ("JPEG", "MPO"):
+    elif image.format == "JPEG":
         _check_jpeg(path.read_bytes())
     image.load()
     return image

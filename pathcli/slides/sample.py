@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pathcli.errors import UsageError
-from pathcli.files import PathLike, replacing
+from pathcli.runtime.files import PathLike, replacing
 
 SAMPLE_MPP = 0.5
 HAEMATOXYLIN, EOSIN = np.array([0.65, 0.85, 0.35]), np.array([0.12, 0.75, 0.30])

@@ -9,7 +9,7 @@ from pathlib import Path
 import openslide
 from PIL import Image
 
-from pathcli.files import stamp
+from pathcli.runtime.files import stamp
 from pathcli.slides.colour import on_glass
 from pathcli.slides.slide import Pair, Slide
 

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pathcli.journal import NO_JOURNAL, Journal, Steps
+from pathcli.runtime.journal import NO_JOURNAL, Journal, Steps
+from pathcli.runtime.threads import map_ahead, usable_cores
 from pathcli.slides.pixel_size import PixelSize
 from pathcli.slides.slide import GLASS, Slide
-from pathcli.threads import map_ahead, usable_cores
 
 BLOCK_PX = 1024  # the most of a level that a thread of `read_large` holds at once
 OVERVIEW_MPP = 2.0  # no model works on anything coarser
@@ -40,26 +42,49 @@ class Box(NamedTuple):
         ]
 
 
+@dataclass(frozen=True)
 class View:
-    def __init__(self, slide: Slide, pixel_size: PixelSize, mpp: float) -> None:
-        self.slide, self.pixel_size, self.mpp = slide, pixel_size, mpp
-        # Rounding the size, not the ratio, keeps both planes' far edges together.
-        wanted = np.multiply(slide.size, (pixel_size.x, pixel_size.y)) / mpp
-        self.width, self.height = (max(1, round(side)) for side in wanted)
-        self.scale = np.divide(slide.size, (self.width, self.height))  # slide pixels per view pixel
+    slide: Slide
+    pixel_size: PixelSize
+    mpp: float
+    journal: Journal = NO_JOURNAL
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        """Rounding the size, not the ratio, keeps both planes' far edges together."""
+        width, height = np.multiply(self.slide.size, self.pixel_size[:2]) / self.mpp
+        return max(1, round(width)), max(1, round(height))
+
+    @property
+    def width(self) -> int:
+        return self.size[0]
+
+    @property
+    def height(self) -> int:
+        return self.size[1]
+
+    @cached_property
+    def scale(self) -> NDArray[np.float64]:
+        """Slide pixels per view pixel, x and y."""
+        return np.divide(self.slide.size, self.size)
+
+    @cached_property
+    def _level(self) -> int:
         # A stored level has its writer's filter and noise, which would change some nuclei, so it
         # must be shrunk again. An overview only must not enlarge it. Both allow for calibration.
-        coarsest = self.scale.min() * (1.02 if mpp > OVERVIEW_MPP else 0.55)
-        fine_enough = [d for d in slide.downsamples if d <= coarsest]
-        self._level = max(len(fine_enough) - 1, 0)
+        coarsest = self.scale.min() * (1.02 if self.mpp > OVERVIEW_MPP else 0.55)
+        return max(len([d for d in self.slide.downsamples if d <= coarsest]) - 1, 0)
 
     def at(self, mpp: float) -> "View":
-        return View(self.slide, self.pixel_size, mpp)
+        return replace(self, mpp=mpp)
 
     def stretched(self, factor: float) -> "View":
         """Had each of the slide's pixels been `factor` times as long."""
         size = self.pixel_size
-        return View(self.slide, size._replace(x=size.x * factor, y=size.y * factor), self.mpp)
+        return replace(self, pixel_size=size._replace(x=size.x * factor, y=size.y * factor))
+
+    def without_journal(self) -> "View":
+        return replace(self, journal=NO_JOURNAL)
 
     def read(self, box: Box) -> NDArray[np.uint8]:
         """(H, W, 3) pixels; beyond the slide's edge they are glass."""
@@ -76,10 +101,10 @@ class View:
             out.paste(self._resample(inside), (inside.left - box.left, inside.top - box.top))
         return np.asarray(out)
 
-    def whole(self, journal: Journal = NO_JOURNAL) -> NDArray[np.uint8]:
-        return self.read_large(Box(0, 0, self.width, self.height), journal)
+    def whole(self) -> NDArray[np.uint8]:
+        return self.read_large(Box(0, 0, *self.size))
 
-    def read_large(self, within: Box, journal: Journal = NO_JOURNAL) -> NDArray[np.uint8]:
+    def read_large(self, within: Box) -> NDArray[np.uint8]:
         """In blocks, on all cores: a slide with no pyramid is never held at full size."""
         step = max(1, int(BLOCK_PX * self.slide.downsamples[self._level] / self.scale.max()))
         out, boxes = np.empty((*within.size[::-1], 3), np.uint8), within.grid(step)
@@ -88,14 +113,14 @@ class View:
             return map_ahead(lambda box: {"pixels": self.read(box)}, rest, min(usable_cores(), 16))
 
         task = f"{self.slide.path.name}, overview" if len(boxes) > QUIET_BLOCKS else ""
-        with closing(journal.steps(task, boxes, work)) as blocks:
+        with closing(self.journal.steps(task, boxes, work)) as blocks:
             for box, block in zip(boxes, blocks, strict=True):
                 left, top, right, bottom = np.subtract(box, within[:2] * 2)
                 out[top:bottom, left:right] = block["pixels"]
         return out
 
     def grid(self, step: int) -> list[Box]:
-        return Box(0, 0, self.width, self.height).grid(step)
+        return Box(0, 0, *self.size).grid(step)
 
     def _resample(self, box: Box) -> Image.Image:
         downsample = self.slide.downsamples[self._level]

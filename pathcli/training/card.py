@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pathcli import __version__
-from pathcli.configs import IViTModelConfig, ModelConfig
-from pathcli.score_names import SCORE_NAMES
-from pathcli.training.examples import Example
+from pathcli.datasets.examples import Example
+from pathcli.inference.ivit import IViTModelConfig
+from pathcli.inference.model import ModelConfig
+from pathcli.plots.score_names import SCORE_NAMES
 
+TITLES = {"pgt": "PGT", "micronet": "Micro-Net"}
 TERMS = """\
 ## Credit and terms
 
@@ -33,7 +35,7 @@ def nucleus_card(
         for name, examples in training.items()
     )
     return f"""\
-# A {"PGT" if config.architecture == "pgt" else "Micro-Net"} nucleus model
+# A {TITLES[config.architecture]} nucleus model
 
 For research use only. It finds nuclei in H&E at {config.mpp:g} µm/px, and types them as:
 {", ".join(config.classes)}.

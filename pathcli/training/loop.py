@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from pathcli.errors import ModelError, UsageError
-from pathcli.files import replacing
-from pathcli.runtime import Progress
-from pathcli.threads import usable_cores
+from pathcli.runtime.files import replacing
+from pathcli.runtime.progress import Progress
+from pathcli.runtime.threads import usable_cores
 from pathcli.training.recipe import Recipe
 
 CHECKPOINT_SECONDS = 30
@@ -29,7 +29,7 @@ Batch = tuple[Tensor, ...]
 Net = TypeVar("Net", bound=nn.Module)
 
 
-class Course(Dataset[Batch], ABC, Generic[Net]):
+class Task(Dataset[Batch], ABC, Generic[Net]):
     """What a network learns from. Batch k depends on the seed and k alone, so a run can resume."""
 
     recipe: Recipe
@@ -50,6 +50,10 @@ class Course(Dataset[Batch], ABC, Generic[Net]):
         """Sets the learning network and its average up for a step's phase, and names it."""
         return ""
 
+    def measure(self, net: Net) -> dict[str, Any]:
+        """The fields of config.json that are measured on the trained network."""
+        return {}
+
     def learning_rate(self, parameter_name: str) -> float:
         return self.recipe.learning_rate
 
@@ -57,8 +61,8 @@ class Course(Dataset[Batch], ABC, Generic[Net]):
 class Trainer(Generic[Net]):
     """Holds all that changes in a run. `average` is the network to keep."""
 
-    def __init__(self, net: Net, course: Course[Net], checkpoint: Path) -> None:
-        self.net, self.course, self.checkpoint = net.train(), course, checkpoint
+    def __init__(self, net: Net, task: Task[Net], checkpoint: Path) -> None:
+        self.net, self.task, self.checkpoint = net.train(), task, checkpoint
         self.device = next(net.parameters()).device
         self.average = copy.deepcopy(net).eval().requires_grad_(False)
         self.optimiser = torch.optim.AdamW(self._parameter_groups(), betas=(0.9, 0.99), fused=True)
@@ -68,7 +72,7 @@ class Trainer(Generic[Net]):
         old_gpu = self.on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False)
         self.half = torch.float16 if old_gpu else torch.bfloat16
         self.scaler = torch.GradScaler(self.device.type, enabled=old_gpu)
-        self.identity = {"recipe": course.recipe.model_dump_json(), "data": course.fingerprint()}
+        self.identity = {"recipe": task.recipe.model_dump_json(), "data": task.fingerprint()}
         self.history: list[Row] = []  # a row for each finished step
         if checkpoint.exists():
             self._resume()
@@ -76,22 +80,22 @@ class Trainer(Generic[Net]):
     def run(
         self,
         progress: Progress,
-        task: str = "training",
+        name: str = "training",
         validate: Callable[[], Row] = dict,
         report: Callable[[], object] = dict,
     ) -> Net:
         """`validate` adds to a step's row; `report` is called whenever the run has been saved."""
-        total, validations = self.course.steps, self.course.recipe.validations
+        total, validations = self.task.steps, self.task.recipe.validations
         loader = DataLoader(
-            self.course,
+            self.task,
             batch_size=None,
             sampler=range(len(self.history), total),
             # On a CPU a batch takes a small part of its step, and workers would only take cores.
-            num_workers=_loaders(self.course[0]) if self.on_gpu else 0,
+            num_workers=_loaders(self.task[0]) if self.on_gpu else 0,
             pin_memory=self.on_gpu,
         )
         save_at = time.monotonic() + CHECKPOINT_SECONDS
-        progress(task, len(self.history), total)
+        progress(name, len(self.history), total)
         for batch in loader:
             try:
                 row = self._step(batch)
@@ -106,20 +110,20 @@ class Trainer(Generic[Net]):
                 report()
                 # A large model is saved less often, so that saving stays under 2% of the time.
                 save_at = now + max(CHECKPOINT_SECONDS, 50 * (time.monotonic() - now))
-            progress(task, step, total)
+            progress(name, step, total)
         return self.average
 
     def _step(self, batch: Batch) -> Row:
-        step, course, net = len(self.history), self.course, self.net
-        torch.manual_seed(hash((course.recipe.seed, step)))
-        phase = course.enter(step, net, self.average)
-        warm_up = min(WARM_UP_STEPS, 1 + course.steps // 10)
+        step, task, net = len(self.history), self.task, self.net
+        torch.manual_seed(hash((task.recipe.seed, step)))
+        phase = task.enter(step, net, self.average)
+        warm_up = min(WARM_UP_STEPS, 1 + task.steps // 10)
         for group in self.optimiser.param_groups:
-            group["lr"] = group["peak_lr"] * min((step + 1) / warm_up, 1 - step / course.steps)
+            group["lr"] = group["peak_lr"] * min((step + 1) / warm_up, 1 - step / task.steps)
 
         batch = tuple(tensor.to(self.device, non_blocking=True) for tensor in batch)
         with torch.autocast(self.device.type, self.half, enabled=self.on_gpu):
-            terms = course.losses(net, batch, step)
+            terms = task.losses(net, batch, step)
         losses = torch.stack(list(terms.values()))
         if not losses.isfinite().all():
             raise ModelError(f"the loss is not finite at step {step + 1}; lower the learning rates")
@@ -141,7 +145,7 @@ class Trainer(Generic[Net]):
         groups: dict[tuple[float, float], list[Tensor]] = {}
         for name, parameter in self.net.named_parameters():
             decay = 0.05 if name.endswith("weight") and parameter.ndim > 1 else 0.0
-            groups.setdefault((self.course.learning_rate(name), decay), []).append(parameter)
+            groups.setdefault((self.task.learning_rate(name), decay), []).append(parameter)
         return [
             {"params": parameters, "peak_lr": rate, "weight_decay": decay}
             for (rate, decay), parameters in groups.items()
@@ -164,7 +168,7 @@ class Trainer(Generic[Net]):
         try:
             state = torch.load(self.checkpoint, self.device, weights_only=True)
             # Read and written again, so that a setting added since then takes its default.
-            recipe = self.course.recipe.model_validate_json(state["recipe"])
+            recipe = self.task.recipe.model_validate_json(state["recipe"])
             saved = {"recipe": recipe.model_dump_json(), "data": state["data"]}
         except Exception as error:  # a strange archive fails in many ways
             raise UsageError(

@@ -9,12 +9,14 @@ import pandas as pd
 import tomli_w
 
 from pathcli.errors import InputError, UsageError
-from pathcli.files import write_bytes, write_csv
-from pathcli.model import CARD, CONFIG, RECIPE, Model, load_model
+from pathcli.formats.spreadsheet import write_csv
+from pathcli.inference.loading import load_as
+from pathcli.inference.model import CARD, CONFIG, RECIPE, Model
 from pathcli.nuclei.table import COLOURS, Colour
-from pathcli.score_names import SCORE_NAMES
+from pathcli.plots.score_names import SCORE_NAMES
+from pathcli.plots.scores import plot_learning_curve
+from pathcli.runtime.files import write_bytes
 from pathcli.training.loop import Row
-from pathcli.training.plots import plot_learning_curve
 from pathcli.training.recipe import Recipe
 
 CHECKPOINT = "checkpoint.pt"
@@ -33,15 +35,7 @@ def check_free(folder: Path) -> None:
 
 
 def load_parent(recipe: Recipe, kind: type[Kind]) -> Kind | None:
-    if not recipe.init:
-        return None
-    parent = load_model(recipe.init, "cpu")
-    if not isinstance(parent, kind):
-        raise UsageError(
-            f"--init {recipe.init} is a {parent.config.architecture} model; "
-            "give one of the architecture that is being trained"
-        )
-    return parent
+    return load_as(kind, recipe.init, "cpu") if recipe.init else None
 
 
 def choose_colours(classes: Sequence[str], parent: Model | None) -> list[Colour]:

@@ -8,19 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from pathcli.configs import MicroNetModelConfig, PGTModelConfig
-from pathcli.errors import InputError, UsageError
-from pathcli.model import MicroNetModel, Model, NucleusModel, PGTModel
-from pathcli.nets.micronet import MicroNet, MicroNetConfig
-from pathcli.nets.pgt.config import SIZES
-from pathcli.nets.pgt.int8 import measure_ranges
-from pathcli.nets.pgt.model import PGT
-from pathcli.runtime import Progress
-from pathcli.training.card import nucleus_card
-from pathcli.training.courses.micronet import MicroNetCourse
-from pathcli.training.courses.pgt import PGTCourse, load_backbone
-from pathcli.training.crops import Crops
-from pathcli.training.examples import (
+from pathcli.datasets.crops import Crops
+from pathcli.datasets.examples import (
     Example,
     allowed_classes,
     class_names,
@@ -28,8 +17,19 @@ from pathcli.training.examples import (
     load_training_split,
     read_instances,
 )
-from pathcli.training.layouts import find_layout
-from pathcli.training.loop import Course, Row, Trainer
+from pathcli.datasets.layouts import find_layout
+from pathcli.errors import InputError, UsageError
+from pathcli.evaluation.validation import validate
+from pathcli.inference.micronet import MicroNetModel, MicroNetModelConfig
+from pathcli.inference.model import Model
+from pathcli.inference.pgt import PGTModel, PGTModelConfig
+from pathcli.inference.predictor import Predictor
+from pathcli.nets.micronet import MicroNet, MicroNetConfig
+from pathcli.nets.pgt.config import SIZES
+from pathcli.nets.pgt.model import PGT
+from pathcli.runtime.progress import Progress
+from pathcli.training.card import nucleus_card
+from pathcli.training.loop import Row, Task, Trainer
 from pathcli.training.model_folder import (
     CHECKPOINT,
     choose_colours,
@@ -39,7 +39,8 @@ from pathcli.training.model_folder import (
 )
 from pathcli.training.pruning import pruned, thinner
 from pathcli.training.recipe import MicroNetRecipe, PGTRecipe, Recipe
-from pathcli.training.validation import validate
+from pathcli.training.tasks.micronet import MicroNetTask
+from pathcli.training.tasks.pgt import PGTTask, load_backbone
 
 HELD_OUT_SHARE = 0.15
 
@@ -72,16 +73,16 @@ def train_pgt(
         tumour_offset=recipe.tumour_offset,
         **settled,
     )
-    course = PGTCourse(recipe, _crops(recipe, training))
+    task = PGTTask(recipe, _crops(recipe, training))
     torch.manual_seed(recipe.seed)
     model = PGTModel(config, PGT(sizes, len(config.classes)))
     if parent:
-        _inherit(model, replace(parent, net=pruned(parent.net, sizes, course.typical_images())))
+        _inherit(model, replace(parent, net=pruned(parent.net, sizes, task.typical_images())))
     elif recipe.backbone and not (folder / CHECKPOINT).exists():
         load_backbone(model.net, recipe.backbone)
     start = recipe.init or (f"timm's {recipe.backbone}" if recipe.backbone else "random weights")
     model.net.to(device)
-    return _fit(model, course, start, training, validation, folder, progress)
+    return _fit(model, task, start, training, validation, folder, progress)
 
 
 def train_micronet(
@@ -100,26 +101,26 @@ def train_micronet(
         threshold=0.5,
         **settled,
     )
-    course = MicroNetCourse(recipe, _crops(recipe, training), list(chain(*training.values())))
+    task = MicroNetTask(recipe, _crops(recipe, training), list(chain(*training.values())))
     torch.manual_seed(recipe.seed)
     model = MicroNetModel(config, MicroNet(config.network, len(config.classes)))
     if parent:
         _inherit(model, parent)
     model.net.to(device)
     start = recipe.init or "random weights"
-    return _fit(model, course, start, training, validation, folder, progress)
+    return _fit(model, task, start, training, validation, folder, progress)
 
 
 def _fit(
-    model: NucleusModel,
-    course: Course[Any],
+    model: Predictor,
+    task: Task[Any],
     start: str,
     training: Sets,
     validation: Sets,
     folder: Path,
     progress: Progress,
 ) -> dict[str, Any]:
-    trainer = Trainer(model.net, course, folder / CHECKPOINT)
+    trainer = Trainer(model.net, task, folder / CHECKPOINT)
     model = replace(model, net=trainer.average)
 
     def validation_row() -> Row:
@@ -130,12 +131,10 @@ def _fit(
         progress, "training", validation_row, lambda: write_history(folder, trainer.history)
     )
     last = trainer.history[-1]
-    measured = {"threshold": last["threshold"]}
-    if isinstance(course, PGTCourse):
-        measured["input_ranges"] = measure_ranges(trainer.average, course.typical_images())
-    kept = Model(model.config.model_copy(update=measured), model.net)
-    card = nucleus_card(kept.config, course.steps, start, training, last["validation"])
-    return finish(folder, kept, course.recipe, card, trainer.history, last["validation"])
+    measured = {"threshold": last["threshold"], **task.measure(trainer.average)}
+    kept = replace(model, config=model.config.model_copy(update=measured))
+    card = nucleus_card(kept.config, task.steps, start, training, last["validation"])
+    return finish(folder, kept, task.recipe, card, trainer.history, last["validation"])
 
 
 def _inherit(model: Kind, parent: Kind) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from pydantic import (
-    BaseModel,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -16,6 +15,7 @@ from pydantic import (
     ValidationError,
 )
 
+from pathcli.datasets.source import Section, Source
 from pathcli.errors import UsageError, describe_invalid
 from pathcli.nuclei.tokens import Selection
 from pathcli.slides.pixel_size import COARSEST_MPP, FINEST_MPP
@@ -25,19 +25,6 @@ if TYPE_CHECKING:
 
 Phase = Literal["pretune", "joint", "prompt"]
 Sizes = TypeVar("Sizes", bound="DataclassInstance")
-
-
-class Section(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    """A misspelt key is an error."""
-
-
-class Source(Section, frozen=True):
-    path: str
-    mpp: float | None = Field(default=None, ge=FINEST_MPP, le=COARSEST_MPP)
-    weight: PositiveFloat | None = None  # its share of the crops
-    rename: dict[str, str] = Field(default_factory=dict)
-    type_names: list[str] = Field(default_factory=list)
-    validates: bool = True  # whether its val split helps to choose the threshold
 
 
 class Recipe(Section, frozen=True):
@@ -95,9 +82,9 @@ class PGTRecipe(Recipe, frozen=True):
     crop_px: PositiveInt = 192
     backbone_learning_rate: PositiveFloat = 4e-4
     steps: Steps = Steps(pretune=800, joint=2800, prompt=400)
-    grafts: float = Field(default=0, ge=0, le=1)  # the share of nuclei copied into other company
+    grafts: float = Field(default=0, ge=0, le=1)  # the share of nuclei pasted into gaps elsewhere
     odd_weight: float = Field(default=0, ge=0)  # the extra weight of one unlike all its neighbours
-    steadying: float = Field(default=0, ge=0, le=1)  # the last share of steps, with the shift loss
+    steadying: float = Field(default=0, ge=0, le=1)  # the last share of steps: the consistency loss
     class_offsets: dict[str, float] = Field(default_factory=dict)
     tumour_offset: float = 0.0
 

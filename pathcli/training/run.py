@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from pathcli.errors import UsageError
-from pathcli.files import PathLike, as_paths
-from pathcli.runtime import Progress, choose_device, no_progress
-from pathcli.threads import network_threads
+from pathcli.inference.devices import choose_device
+from pathcli.runtime.files import PathLike, as_paths
+from pathcli.runtime.progress import Progress, no_progress
+from pathcli.runtime.threads import network_threads
 from pathcli.training.model_folder import check_free
 from pathcli.training.nucleus_models import train_micronet, train_pgt
 from pathcli.training.recipe import IViTRecipe, MicroNetRecipe, PGTRecipe, make_recipe
@@ -60,7 +61,7 @@ def train(
     if architecture == "micronet":
         return train_micronet(make_recipe(MicroNetRecipe, *wishes), folder, target, progress)
 
-    from pathcli.training.regions.run import train_ivit  # imports scikit-learn
+    from pathcli.training.region_models import train_ivit  # imports scikit-learn
 
     return train_ivit(make_recipe(IViTRecipe, *wishes), folder, target, progress, on_note)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from pathcli.nets.pgt.consistency import consistency_loss
 from pathcli.nets.pgt.model import PGT, Prediction
-from pathcli.nets.pgt.steadiness import unsteadiness
 
 GATE_UM = 3.5  # a query farther than this from a nucleus cannot be its match
 SIGMA_UM = 1.25  # of the Gaussians on the proposal map
@@ -65,7 +65,7 @@ def pgt_losses(
         ).items():
             terms[name] = terms[name] + term / len(predictions)
     if teacher:
-        terms["shift"] = unsteadiness(teacher, images, features, predictions[-1], proposed, mpp)
+        terms["shift"] = consistency_loss(teacher, images, features, predictions[-1], proposed, mpp)
     return {name: WEIGHTS[name] * term / count for name, term in terms.items()}
 
 

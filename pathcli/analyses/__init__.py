@@ -1,0 +1,1 @@
+"""Each maps a slide to a result, and writes nothing."""

@@ -1,0 +1,1 @@
+"""The Python functions that join several layers."""

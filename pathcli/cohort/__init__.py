@@ -1,0 +1,1 @@
+"""The runner, which takes any analysis over many inputs."""

@@ -1,0 +1,66 @@
+"""One slide's files: whether they are finished, and what they may replace."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from pathcli.analyses.analysis import Report
+from pathcli.formats.records import Record, commit
+from pathcli.runtime.files import fingerprint
+
+
+class Outputs(NamedTuple):
+    """A slide that is only listed in a shared file, or printed, has no result or record file."""
+
+    earlier: Report  # what the last run recorded
+    preview: Path | None
+    result: Path | None = None
+    record: Record | None = None
+    named_by_user: Path | None = None  # the one file that may be replaced whatever it holds
+
+    def named(self) -> Report:
+        """As a report names them."""
+        paths = {
+            "output": self.result or self.named_by_user,
+            "preview": self.preview,
+            "record": self.record and self.record.path,
+        }
+        return {name: str(path) for name, path in paths.items() if path}
+
+    def recorded_files(self) -> list[Path]:
+        names = (self.earlier[name] for name in ("output", "preview") if name in self.earlier)
+        files = [self.result.with_name(Path(name).name) for name in names if self.result]
+        return [*filter(Path.exists, files)]
+
+    def are_finished(self, settings_hash: str) -> bool:
+        with suppress(OSError, KeyError):
+            earlier, result, preview = self.earlier, self.result, self.preview
+            return (
+                earlier["settings_hash"] == settings_hash
+                and (not result or earlier["output_fingerprint"] == fingerprint(result))
+                and (not preview or ("preview" in earlier and preview.exists()))
+            )
+        return False
+
+    def check_free(self) -> None:
+        if self.record:
+            self.record.check_replaceable(set(self._files()) - {self.named_by_user})
+
+    def commit(self, scratch: Path, report: Report) -> Report:
+        """Puts the drafts in `scratch` in place."""
+        if not (self.result and self.record):
+            if self.preview:
+                shutil.move(scratch / self.preview.name, self.preview)
+            return report
+        # Again, since the work may have taken hours.
+        self._replace(record=Record.read(self.record.path)).check_free()
+        report |= {"output_fingerprint": fingerprint(scratch / self.result.name)}
+        for stale in set(self.recorded_files()) - set(self._files()):
+            if self.record.vouches_for(stale):  # a preview of the result that is replaced
+                stale.unlink()
+        commit(scratch, self.record.path, report, self._files())
+        return report
+
+    def _files(self) -> list[Path]:
+        return [path for path in (self.result, self.preview) if path]

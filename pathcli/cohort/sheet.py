@@ -1,0 +1,115 @@
+"""A cohort's table as a file, in which the user's columns lie among pathcli's."""
+
+import csv
+import io
+from collections.abc import Collection
+from itertools import dropwhile, takewhile
+from pathlib import Path
+
+from pathcli.analyses.analysis import Table
+from pathcli.errors import UsageError
+from pathcli.formats.spreadsheet import unescaped
+
+KEY = ("input_path", "cells")
+PREFIX = "pathcli_"  # before a new column of ours whose name the user has taken
+
+Row = dict[str | int, str]
+"""pathcli's cells by the names of their columns, and the user's by position."""
+
+
+class Sheet:
+    """It is read with `csv`, since pandas renames blank and repeated headings."""
+
+    def __init__(self, path: Path, table: Table, known_classes: Collection[str] = ()) -> None:
+        """`known_classes` are the records', for a table from before there was a column of them."""
+        self._path, self._table = path, table
+        self._header, lines, self._mark = _read(path, table)
+        added = [name for name in table.added if self._heading(name) in self._header]
+        self.is_current = len(added) >= len(table.added) - 1
+        if self.is_current and "classes" in added:
+            column = self._position("classes")
+            classes = "|".join({unescaped(line[column]) for line in lines})
+        else:
+            # Without records, they are the run of such columns where 0.3.0 put them.
+            rest = dropwhile(table.first.__contains__, self._header)
+            run = takewhile(lambda own: own.startswith(tuple(table.by_class)), rest)
+            classes = "|".join(
+                known_classes or (own.removeprefix(next(iter(table.by_class))) for own in run)
+            )
+
+        names = [*table.first, *table.last, *KEY, *added * self.is_current]
+        names += [
+            name
+            for name in (heading.removeprefix(PREFIX) for heading in self._header)
+            for prefix in table.by_class
+            if name.startswith(prefix) and f"|{name.removeprefix(prefix)}|" in f"|{classes}|"
+        ]
+        ours = {self._position(name): name for name in names if self._heading(name) in self._header}
+        self._columns = [ours.get(position, position) for position in range(len(self._header))]
+        self.rows: list[Row] = [dict(zip(self._columns, line, strict=True)) for line in lines]
+        for row in self.rows:
+            if row.get("command", "") not in ("", *table.commands):
+                raise UsageError(f"{path} is another command's; move it, or choose another --out")
+            row.setdefault("classes", classes if row.get("nuclei") else "")
+
+    def write(self, draft: Path, rows: list[Row]) -> None:
+        """With commas, and each of the user's columns after the one that it followed."""
+        table = self._table
+        named = [name for name in {k: 0 for row in rows for k in row} if isinstance(name, str)]
+        by_class = [k for prefix in table.by_class for k in named if k.startswith(prefix)]
+        columns: list[str | int] = [*table.first, *by_class, *table.last, *KEY, *table.added]
+        theirs = {self._header[column] for column in self._columns if isinstance(column, int)}
+        place = 0
+        for column in self._columns:
+            if isinstance(column, int):
+                columns.insert(place, column)
+            place = columns.index(column) + 1 if column in columns else place
+
+        def heading(column: str | int) -> str:
+            if isinstance(column, int):
+                return self._header[column]
+            is_new = column not in self._columns and column not in table.first
+            return PREFIX + column if is_new and column in theirs else self._heading(column)
+
+        with draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+            file.write(self._mark)
+            plain = csv.writer(file, lineterminator="\n")
+            quoted = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
+            for row in [{column: heading(column) for column in columns}, *rows]:
+                cells = [row.get(column, "") for column in columns]
+                # csv leaves a lone carriage return unquoted unless lines end in one.
+                (quoted if "\r" in "".join(cells) else plain).writerow(cells)
+
+    def _heading(self, name: str) -> str:
+        return PREFIX + name if PREFIX + name in self._header else name
+
+    def _position(self, name: str) -> int:
+        """Of several columns with its heading, ours is the one between two more of ours."""
+        table, header = self._table, self._header
+        fixed = {*table.first, *table.last, *KEY, *table.added}
+        ours = [own in fixed or own.startswith(tuple(table.by_class)) for own in header]
+        places = (n for n, own in enumerate(header) if own == self._heading(name))
+        scores = {n: sum(ours[max(n - 1, 0) : n + 2]) for n in places}
+        best, *tied = (n for n, score in scores.items() if score == max(scores.values()))
+        if tied:
+            raise UsageError(f"{self._path} has two columns named {name}; rename yours")
+        return best
+
+
+def _read(path: Path, table: Table) -> tuple[list[str], list[list[str]], str]:
+    """Its header, its rows, and its byte-order mark, without which Excel misreads accents."""
+    if not path.exists():
+        return [], [], ""
+    text = path.read_bytes().decode(errors="surrogateescape") if path.is_file() else ""
+    mark, fault = "\ufeff" * text.startswith("\ufeff"), "is not this command's"
+    for delimiter in ",;\t":  # csv.Sniffer is misled by the punctuation in users' headings
+        reader = csv.reader(io.StringIO(text[len(mark) :], newline=""), delimiter=delimiter)
+        try:
+            if table.known_by <= set(header := next(reader, [])):
+                lines = [line for line in reader if any(line)]
+                width = max(map(len, [header, *lines]))
+                header, *lines = (line + [""] * (width - len(line)) for line in [header, *lines])
+                return header, lines, mark
+        except csv.Error as error:
+            fault = f"cannot be read ({error})"
+    raise UsageError(f"{path} exists and {fault}; move it, or choose another --out")

@@ -1,0 +1,1 @@
+"""Labelled sets: layouts, crops and augmentation."""

@@ -1,0 +1,57 @@
+"""Running a model on examples, and choosing its threshold."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pathcli.datasets.examples import Example
+from pathcli.evaluation import metrics
+from pathcli.evaluation.scoring import count, overlap
+from pathcli.inference.predictor import Predictor
+from pathcli.inference.stage import Stage
+from pathcli.slides.opening import open_slide
+from pathcli.slides.view import View
+from pathcli.survey.tissue import find_tissue
+
+THRESHOLDS = np.arange(20, 81, 2) / 100
+
+
+def predict(example: Example, stage: Stage, threshold: float) -> pd.DataFrame:
+    with open_slide(example.image) as slide:
+        view = View(slide, example.pixel_size, stage.detector.config.mpp)
+        tables = stage.run(view, find_tissue(view), threshold)
+        return pd.concat(tables, ignore_index=True)
+
+
+def validate(
+    model: Predictor, sets: Mapping[str, Sequence[Example]]
+) -> tuple[float, dict[str, dict[str, Any]]]:
+    """The threshold with the best mean gated F_d over the sets, and each set's scores at it."""
+    classes = model.config.classes
+    found = {
+        name: [predict(example, Stage(model), THRESHOLDS[0]) for example in examples]
+        for name, examples in sets.items()
+    }
+
+    def kept(name: str, threshold: float) -> Iterator[tuple[Example, pd.DataFrame]]:
+        tables = (table[table["score"] >= threshold] for table in found[name])
+        return zip(sets[name], tables, strict=True)
+
+    sweeps = {
+        name: np.stack(
+            [sum(count(*pair, classes, "gated") for pair in kept(name, t)) for t in THRESHOLDS]
+        )
+        for name in sets
+    }
+    best = np.nansum([metrics.f_d(sweep) for sweep in sweeps.values()], axis=0).argmax()
+    threshold, scores = float(THRESHOLDS[best]), {}
+    for name, sweep in sweeps.items():
+        scores[name] = metrics.summarise(
+            sweep[best], classes, metrics.labelled_classes(sweep[best])
+        )
+        if model.draws_outlines:
+            overlaps = np.stack([overlap(*pair) for pair in kept(name, threshold)])
+            scores[name] |= metrics.summarise_outlines(overlaps.sum(axis=0))
+    return threshold, scores

@@ -1,0 +1,174 @@
+"""The nuclei among GeoJSON features, as QuPath and other tools export them."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+import shapely
+from numpy.typing import NDArray
+
+from pathcli.formats.document import Feature
+from pathcli.formats.source import check_rows
+from pathcli.nuclei.table import OUTLINE, Points, points_of
+
+LARGEST_NUCLEUS_PX2 = 40_000  # 56 µm across at 40x
+NUCLEUS_TYPES = (0, 3, 4, 6)  # shapely's points and polygons; a line is a ruler or an arrow
+CHUNK_FEATURES = 2048
+INVALID = (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError)
+
+Item = TypeVar("Item")
+Shapes = NDArray[np.object_]
+
+
+def in_chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
+    rest = iter(items)
+    while chunk := list(islice(rest, CHUNK_FEATURES)):
+        yield chunk
+
+
+def class_of(feature: Feature) -> str:
+    properties = feature["properties"]
+    named = properties.get("classification") or properties.get("class", "")
+    if isinstance(named, dict):
+        named = named.get("name") or ": ".join(named.get("names", ()))
+    return "" if named is None else str(named)
+
+
+def object_type(feature: Feature) -> str:
+    """QuPath's: annotation, detection, cell, tile or tmacore. Once it was the feature's id."""
+    properties = feature["properties"]
+    named = properties.get("objectType") or properties.get("object_type")
+    if not named and (older := re.fullmatch(r"Path(\w+)Object", str(feature.get("id")))):
+        named = older[1]
+    return str(named or "annotation").lower().replace("_", "")
+
+
+def shapes_of(geometries: Sequence[Any]) -> Shapes:
+    """None for each that is not valid. Points and plain polygons are built all at once."""
+    shapes = np.full(len(geometries), None, object)
+    with suppress(*INVALID):
+        parts = [(own.get("type"), own.get("coordinates")) for own in geometries]
+        if points := {row: xy for row, (kind, xy) in enumerate(parts) if kind == "Point"}:
+            shapes[list(points)] = shapely.points(np.array([*points.values()], float))
+        if rings := {
+            row: own[0]
+            for row, (kind, own) in enumerate(parts)
+            if kind == "Polygon" and len(own) == 1 and len(own[0]) >= 4
+        }:
+            corners = np.array([*chain.from_iterable(rings.values())], float)
+            owners = np.arange(len(rings)).repeat([len(ring) for ring in rings.values()])
+            shapes[list(rings)] = shapely.polygons(shapely.linearrings(corners, indices=owners))
+    for row in np.flatnonzero(shapely.is_missing(shapes)).tolist():
+        shapes[row] = _shape_of(geometries[row])
+    return shapes
+
+
+def _shape_of(geometry: Any) -> Any:
+    with suppress(*INVALID):
+        return shapely.geometry.shape(geometry)
+    with suppress(*INVALID):  # other tools trace a speck as one or two points
+        if geometry["type"] == "Polygon" and len(ring := geometry["coordinates"][0]) < 4:
+            return shapely.MultiPoint(ring).centroid
+    return None
+
+
+def valid_shapes(geometries: Sequence[Any], numbers: Sequence[int]) -> Shapes:
+    """`numbers` are those of their features."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        shapes = shapes_of(geometries)
+    corners, owners = shapely.get_coordinates(shapes, return_index=True)
+    bad = shapely.get_num_coordinates(shapes) == 0
+    bad[owners[~(np.abs(corners) < 1e9).all(axis=1)]] = True
+    if bad.any():
+        raise ValueError(f"feature {numbers[bad.argmax()]} has no valid geometry")
+    return shapes
+
+
+def apart(features: Iterable[Feature]) -> Iterator[tuple[int, Feature]]:
+    """A feature for each nucleus, after the number of the one that it comes from.
+
+    CellViT and QuPath's counting tool put all nuclei of a class into one feature.
+    """
+    for number, feature in enumerate(features, start=1):
+        geometry = _nucleus_geometry(feature)
+        kind = geometry.get("type")
+        if kind == "MultiPoint" or (
+            kind == "MultiPolygon" and object_type(feature) == "annotation"
+        ):
+            parts = [{"type": kind[5:], "coordinates": own} for own in geometry["coordinates"]]
+            large = (shapely.area(shapes_of(own)) > LARGEST_NUCLEUS_PX2 for own in in_chunks(parts))
+            if len(parts) != 1 and (kind == "MultiPoint" or not any(map(any, large))):
+                properties = feature["properties"] | {"objectType": "detection"}
+                properties |= {"input_id": feature["id"]} if "id" in feature else {}
+                for part in parts:
+                    yield number, {"type": "Feature", "geometry": part, "properties": properties}
+                continue
+        yield number, feature
+
+
+def find_nuclei(features: Iterable[Feature], outlines: bool) -> pd.DataFrame:
+    """The nuclei, indexed by their place among the features once those are `apart`.
+
+    QuPath exports regions along with the nuclei in them. If every nucleus lies in a region, the
+    regions' area in px² is `attrs["region_px2"]`.
+    """
+    chunks, count = [], 0
+    for chunk in in_chunks(apart(features)):
+        chunks.append(_describe(chunk, outlines))
+        check_rows(count := count + len(chunk))
+    table = pd.concat(chunks or [_describe([], outlines)], ignore_index=True)
+    table = table[table["usable"]]
+    points, shapes = points_of(table), table[OUTLINE].to_numpy()
+    is_region = table["region"].to_numpy() | _hold_nuclei(table, points)
+    if count and is_region.all():
+        raise ValueError("it holds regions or lines but no nuclei; export the points or cells too")
+
+    outlined = outlines and table["has_area"][~is_region].any()
+    nuclei = table.loc[~is_region, ["x", "y", "class", *[OUTLINE] * bool(outlined)]]
+    if is_region.any():
+        regions = shapely.union_all(shapely.make_valid(shapes[is_region]))
+        shapely.prepare(regions)
+        if shapely.intersects_xy(regions, points[~is_region]).all():
+            nuclei.attrs["region_px2"] = regions.area
+    return nuclei
+
+
+def _nucleus_geometry(feature: Feature) -> Any:
+    return feature.get("nucleusGeometry") or feature["geometry"] or {}
+
+
+def _describe(chunk: Sequence[tuple[int, Feature]], outlines: bool) -> pd.DataFrame:
+    numbers, features = [number for number, _ in chunk], [feature for _, feature in chunk]
+    shapes = valid_shapes([*map(_nucleus_geometry, features)], numbers)
+    kinds, areas = np.array([*map(object_type, features)], str), shapely.area(shapes)
+    region = (areas > LARGEST_NUCLEUS_PX2) | np.isin(kinds, ["tile", "tmacore"])
+    drawn = (kinds == "annotation") & (areas > 0)
+    x, y = shapely.get_coordinates(shapely.centroid(shapes)).T
+    return pd.DataFrame(
+        {
+            "x": x,
+            "y": y,
+            "class": pd.array([*map(class_of, features)], "string[pyarrow]"),
+            "usable": np.isin(shapely.get_type_id(shapes), NUCLEUS_TYPES),
+            "found": np.isin(kinds, ["detection", "cell"]),
+            "has_area": areas > 0,
+            "drawn": drawn,
+            "region": region,
+            OUTLINE: np.where(outlines | region | drawn, shapes, np.array(None)),
+        }
+    )
+
+
+def _hold_nuclei(table: pd.DataFrame, points: Points) -> NDArray[np.bool_]:
+    """The annotations that hold a detection, or three objects besides themselves."""
+    holding = np.zeros(len(table), bool)
+    if len(drawn := np.flatnonzero(table["drawn"] & ~table["region"])):
+        tree = shapely.STRtree(shapely.points(points))
+        holders, held = tree.query(table[OUTLINE].to_numpy()[drawn], "covers")
+        holding[drawn] = np.bincount(holders, minlength=len(drawn)) > 3
+        holding[drawn[holders[table["found"].to_numpy()[held]]]] = True
+    return holding

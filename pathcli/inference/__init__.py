@@ -1,0 +1,1 @@
+"""Model folders, predictors and devices."""

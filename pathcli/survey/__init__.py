@@ -1,0 +1,1 @@
+"""All that is decided about a slide before its nuclei."""

@@ -1,1 +1,0 @@
-"""Training and scoring i-ViT, on regions that have one label each."""
