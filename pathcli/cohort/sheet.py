@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Collection
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, pairwise, takewhile
 from pathlib import Path
 
 from pathcli.analyses.analysis import Table
@@ -23,30 +23,23 @@ class Sheet:
     def __init__(self, path: Path, table: Table, known_classes: Collection[str] = ()) -> None:
         """`known_classes` are the records', for a table from before there was a column of them."""
         self._path, self._table = path, table
-        self._header, lines, self._mark = _read(path, table)
-        added = [name for name in table.added if self._heading(name) in self._header]
-        self.is_current = len(added) >= len(table.added) - 1
-        if self.is_current and "classes" in added:
-            column = self._position("classes")
-            classes = "|".join({unescaped(line[column]) for line in lines})
-        else:
-            # Without records, they are the run of such columns where 0.3.0 put them.
-            rest = dropwhile(table.first.__contains__, self._header)
-            run = takewhile(lambda own: own.startswith(tuple(table.by_class)), rest)
-            classes = "|".join(
-                known_classes or (own.removeprefix(next(iter(table.by_class))) for own in run)
-            )
-
-        names = [*table.first, *table.last, *KEY, *added * self.is_current]
+        self._header, self._lines, self._mark = _read(path, table)
+        # Either sign will do, since a user may have deleted a column.
+        self.is_current = bool(self._cells("command") & set(table.commands)) or all(
+            self._heading(name) in self._header for name in ("model_sha256", "classes")
+        )
+        listed = self._cells("classes") if self.is_current else ()
+        classes = "|".join(listed or known_classes or self._classes_by_place())
+        names = [*table.first, *table.last, *KEY, *(table.added if self.is_current else ())]
         names += [
             name
             for name in (heading.removeprefix(PREFIX) for heading in self._header)
             for prefix in table.by_class
-            if name.startswith(prefix) and f"|{name.removeprefix(prefix)}|" in f"|{classes}|"
+            if classes and name.startswith(prefix) and f"|{name[len(prefix) :]}|" in f"|{classes}|"
         ]
         ours = {self._position(name): name for name in names if self._heading(name) in self._header}
         self._columns = [ours.get(position, position) for position in range(len(self._header))]
-        self.rows: list[Row] = [dict(zip(self._columns, line, strict=True)) for line in lines]
+        self.rows: list[Row] = [dict(zip(self._columns, line, strict=True)) for line in self._lines]
         for row in self.rows:
             if row.get("command", "") not in ("", *table.commands):
                 raise UsageError(f"{path} is another command's; move it, or choose another --out")
@@ -83,13 +76,22 @@ class Sheet:
     def _heading(self, name: str) -> str:
         return PREFIX + name if PREFIX + name in self._header else name
 
+    def _cells(self, name: str) -> set[str]:
+        places = [n for n, heading in enumerate(self._header) if heading == self._heading(name)]
+        return {unescaped(line[n]) for line in self._lines for n in places} - {""}
+
+    def _classes_by_place(self) -> list[str]:
+        """From the run of columns where 0.3.0 put those by class."""
+        prefix = next(iter(self._table.by_class))
+        rest = dropwhile(self._table.first.__contains__, self._header)
+        return [own.removeprefix(prefix) for own in takewhile(lambda h: h.startswith(prefix), rest)]
+
     def _position(self, name: str) -> int:
-        """Of several columns with its heading, ours is the one between two more of ours."""
+        """Of several columns with its heading, ours is the one beside its usual neighbours."""
         table, header = self._table, self._header
-        fixed = {*table.first, *table.last, *KEY, *table.added}
-        ours = [own in fixed or own.startswith(tuple(table.by_class)) for own in header]
-        places = (n for n, own in enumerate(header) if own == self._heading(name))
-        scores = {n: sum(ours[max(n - 1, 0) : n + 2]) for n in places}
+        usual = set(pairwise([*table.first, *table.last, *KEY, *table.added]))
+        places = (n for n, heading in enumerate(header) if heading == self._heading(name))
+        scores = {n: len(usual & set(pairwise(header[max(n - 1, 0) : n + 2]))) for n in places}
         best, *tied = (n for n, score in scores.items() if score == max(scores.values()))
         if tied:
             raise UsageError(f"{self._path} has two columns named {name}; rename yours")

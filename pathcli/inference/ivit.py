@@ -1,14 +1,16 @@
 """i-ViT as a model: its rules for a call, and the nucleus stage that it was trained with."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from pathcli.inference.model import LoadPart, Model, ModelConfig, Part
+from pathcli.inference.model import CARD, CONFIG, WEIGHTS, LoadPart, Model, ModelConfig, Part
 from pathcli.inference.stage import Stage
 from pathcli.nets.ivit import IViT, IViTConfig
 from pathcli.nuclei.tokens import Selection
+from pathcli.runtime.files import write_bytes
 
 INDETERMINATE = "indeterminate"
 
@@ -49,3 +51,11 @@ class IViTModel(Model):
         outliner = load_part("outliner", config.outliner) if config.outliner else None
         stage = Stage(load_part("detector", config.detector), outliner)
         return cls(config, config.blank_network(), stage=stage)
+
+    def save(self, folder: Path) -> None:
+        """With its nucleus stage, to outlive a moved grader and a later release's models."""
+        for role, part in self.stage._asdict().items():
+            for name in (CONFIG, WEIGHTS, CARD) if part else ():
+                if (part.folder / name).exists():
+                    write_bytes(folder / role / name, (part.folder / name).read_bytes())
+        super().save(folder)

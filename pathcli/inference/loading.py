@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import safetensors.torch
 from pydantic import ValidationError
@@ -43,13 +43,18 @@ SHIPPED = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACKAGE.pa
 Kind = TypeVar("Kind", bound=Model)
 
 
+class Location(NamedTuple):
+    folder: Path
+    source: str  # gives the same model from any current folder, at any time
+
+
 def load_model(model: PathLike | Model | None = None, device: str = "auto") -> Model:
     """Load a shipped name, a folder or `hf://owner/repo`. A loaded model is returned as it is."""
     if isinstance(model, Model):
         return model
     target = choose_device(device)
     name = DEFAULT_MODEL if model is None else str(model)
-    folder, source = _locate(name)
+    folder, source = locate(name)
     try:
         config_bytes, weights = (folder / CONFIG).read_bytes(), (folder / WEIGHTS).read_bytes()
         fields = json.loads(config_bytes)
@@ -105,8 +110,7 @@ def _load_part(folder: Path, device: str, role: str, part: Part) -> Predictor:
     )
 
 
-def _locate(name: str) -> tuple[Path, str]:
-    """Its folder, and a name that gives the same model from any current folder, at any time."""
+def locate(name: str) -> Location:
     if name.startswith("hf://"):
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         from huggingface_hub import snapshot_download
@@ -119,13 +123,13 @@ def _locate(name: str) -> tuple[Path, str]:
             raise ModelError(
                 f"cannot download {name}; check the id and the network ({first_line(error)})"
             ) from error
-        return folder, f"hf://{repo}@{folder.name}"  # a snapshot is named for its commit
+        return Location(folder, f"hf://{repo}@{folder.name}")  # a snapshot is named for its commit
     shipped = sorted(path.parent.name for path in SHIPPED.glob(f"*/{CONFIG}"))
     if name in shipped:
-        return SHIPPED / name, name
+        return Location(SHIPPED / name, name)
     if not name or not Path(name).is_dir():
         raise ModelError(
             f"no model '{name}'; give a model folder, hf://owner/repo, or one of: "
             + ", ".join(shipped)
         )
-    return Path(name), str(Path(name).absolute())
+    return Location(Path(name), str(Path(name).absolute()))

@@ -1,5 +1,7 @@
 """What every training run leaves in its folder."""
 
+import filecmp
+import os
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
@@ -11,15 +13,17 @@ import tomli_w
 from pathcli.errors import InputError, UsageError
 from pathcli.formats.spreadsheet import write_csv
 from pathcli.inference.loading import load_as
-from pathcli.inference.model import CARD, CONFIG, RECIPE, Model
+from pathcli.inference.model import CARD, CONFIG, RECIPE, WEIGHTS, Model
+from pathcli.inference.stage import Stage
 from pathcli.nuclei.table import COLOURS, Colour
 from pathcli.plots.score_names import SCORE_NAMES
 from pathcli.plots.scores import plot_learning_curve
-from pathcli.runtime.files import write_bytes
+from pathcli.runtime.files import put_in_place, write_bytes
+from pathcli.runtime.workspace import workspace
 from pathcli.training.loop import Row
 from pathcli.training.recipe import Recipe
 
-CHECKPOINT = "checkpoint.pt"
+CHECKPOINT, HISTORY, CURVE = "checkpoint.pt", "history.csv", "learning-curve.png"
 MAX_CLASSES = 64
 
 Kind = TypeVar("Kind", bound=Model)
@@ -28,8 +32,8 @@ Kind = TypeVar("Kind", bound=Model)
 def check_free(folder: Path) -> None:
     if folder.is_file():
         raise UsageError(f"--out {folder} is a file; a model is a folder")
-    names = (CONFIG, RECIPE, CARD, "detector", "outliner")
-    taken = [name for name in names if (folder / name).exists()]
+    names = (CONFIG, WEIGHTS, RECIPE, CARD, HISTORY, CURVE, *Stage._fields)
+    taken = [name for name in names if os.path.lexists(folder / name)]
     if taken and not (folder / CHECKPOINT).exists():
         raise UsageError(f"training would overwrite {folder / taken[0]}; choose another --out")
 
@@ -52,8 +56,8 @@ def choose_colours(classes: Sequence[str], parent: Model | None) -> list[Colour]
 def write_history(folder: Path, history: list[Row]) -> None:
     table = pd.json_normalize(history, sep="/").round(4)
     shown = rf"^(?!validation/)|^validation/[^/]*/({'|'.join(SCORE_NAMES)})$"
-    write_csv(folder / "history.csv", table.filter(regex=shown))
-    plot_learning_curve(history, folder / "learning-curve.png")
+    write_csv(folder / HISTORY, table.filter(regex=shown))
+    plot_learning_curve(history, folder / CURVE)
 
 
 def finish(
@@ -66,11 +70,14 @@ def finish(
 ) -> dict[str, Any]:
     """Writes the model, and gives what `pathcli train --json` prints."""
     write_history(folder, history)
-    write_bytes(folder / RECIPE, tomli_w.dumps(recipe.model_dump(exclude_none=True)).encode())
-    write_bytes(folder / CARD, card.encode())
-    model.save(folder)
-    for checkpoint in [*folder.glob(f"*.{CHECKPOINT}"), folder / CHECKPOINT]:
-        checkpoint.unlink()
+    with workspace(folder / CONFIG) as drafts:
+        write_bytes(drafts / RECIPE, tomli_w.dumps(recipe.model_dump(exclude_none=True)).encode())
+        write_bytes(drafts / CARD, card.encode())
+        model.save(drafts)
+        _put_in_free_places(drafts, folder)
+    for name in (f"fold-*.{CHECKPOINT}", f"patches.{CHECKPOINT}", CHECKPOINT):
+        for checkpoint in folder.glob(name):
+            checkpoint.unlink()
     return {
         "model": str(folder),
         "classes": model.config.classes,
@@ -78,3 +85,14 @@ def finish(
         "threshold": model.config.threshold,
         "validation": scores,
     }
+
+
+def _put_in_free_places(drafts: Path, folder: Path) -> None:
+    """A file may have appeared during the run. The same bytes are from a run killed here."""
+    places = {p: folder / p.relative_to(drafts) for p in drafts.rglob("[!.]*") if p.is_file()}
+    for draft, place in places.items():
+        if place.exists() and not filecmp.cmp(draft, place, shallow=False):
+            raise UsageError(f"training would overwrite {place}; move it, and run this again")
+    for draft, place in places.items():
+        place.parent.mkdir(exist_ok=True)
+        put_in_place(draft, place)

@@ -17,6 +17,7 @@ from pydantic import (
 
 from pathcli.datasets.source import Section, Source
 from pathcli.errors import UsageError, describe_invalid
+from pathcli.inference.loading import locate
 from pathcli.nuclei.tokens import Selection
 from pathcli.slides.pixel_size import COARSEST_MPP, FINEST_MPP
 
@@ -136,6 +137,9 @@ def make_recipe(
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read the recipe {path}: {error}") from error
     fields |= {name: value for name, value in changes.items() if value is not None}
+    for key in ("init", "nuclei_model"):  # pinned, so that the written recipe repeats the run
+        if str(fields.get(key)).startswith("hf://"):
+            fields[key] = locate(fields[key]).source
     if kind is PGTRecipe and fields.get("init"):
         fields.setdefault("steps", FINE_TUNING_STEPS)
     try:

@@ -17,9 +17,7 @@ from pathcli.evaluation.fields import Field, load_fields
 from pathcli.evaluation.folds import cross_validate, fit_logit_scale, patient_folds, usable
 from pathcli.inference.ivit import IViTModel, IViTModelConfig
 from pathcli.inference.loading import load_stage
-from pathcli.inference.model import CARD, CONFIG, WEIGHTS
 from pathcli.nets.ivit import IViTConfig
-from pathcli.runtime.files import write_bytes
 from pathcli.runtime.progress import Progress
 from pathcli.training.card import region_card
 from pathcli.training.folds import ivit_learner, new_trainer
@@ -106,7 +104,6 @@ def train_ivit(
         "training_images": sorted(field.digest for field in learnt),
     }
     config = start.config.model_copy(update=settled)
-    _copy_stage(start, folder)
     card = region_card(config, recipe.steps, scores, notes)
     result = finish(folder, replace(model, config=config), recipe, card, trainer.history, scores)
     return result | {"notes": notes}
@@ -158,11 +155,3 @@ def _pretrain(
 
 def _describe(fields: list[Field]) -> str:
     return f"{len(fields)} regions of {len({field.region.patient for field in fields})} patients"
-
-
-def _copy_stage(model: IViTModel, folder: Path) -> None:
-    """The model must outlive a moved grader, and a later release's new nucleus models."""
-    for role, part in model.stage._asdict().items():
-        for name in (CONFIG, WEIGHTS, CARD) if part else ():
-            if (part.folder / name).exists():
-                write_bytes(folder / role / name, (part.folder / name).read_bytes())

@@ -5,9 +5,11 @@ import logging
 import os
 import signal
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -18,6 +20,7 @@ import pathcli
 
 distributed = pytest.importorskip("distributed")
 from pathcli.cohort import cluster, runner  # noqa: E402
+from pathcli.cohort.job import Job  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +33,13 @@ def client():
         distributed.Client(own, set_as_default=False) as client,
     ):
         yield client
+
+
+def in_threads():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
+    return distributed.LocalCluster(
+        n_workers=1, threads_per_worker=1, processes=False, protocol="tcp", **options
+    )
 
 
 def wait_until(condition):
@@ -68,6 +78,44 @@ def test_slides_are_shared_out_and_a_killed_workers_slide_is_finished(client, mo
         assert agreement(found, pathcli.detect(slide, model=model), radius=0.1) > 0.999
     assert len(pd.read_csv("out/summary.csv")) == 3 and not list(Path().rglob(".*"))
     assert all(report["skipped"] for report in pathcli.detect_to_files(slides, "out"))
+
+
+def test_only_the_slide_that_kills_its_workers_fails(slide, monkeypatch):
+    """Dask blames every slide that a dead worker held. Here the first try of each is blamed."""
+    slides = [slide, tiff("killer.tif", draw_tissue(64, 64)[0])]
+    tries, outcome = [], cluster._outcome
+
+    def blaming(future, path):
+        tries.append(path.name)
+        if tries.count(path.name) == 1 or path.name == "killer.tif":
+            future = Mock(result=Mock(side_effect=distributed.KilledWorker(path.name, None, 3)))
+        return outcome(future, path)
+
+    monkeypatch.setattr(cluster, "_outcome", blaming)
+    with in_threads() as own:
+        good, bad = pathcli.detect_to_files(slides, "out", scheduler=own.scheduler_address)
+    assert good["nuclei"] > 10 and "died" in bad["error"]
+
+
+def test_the_run_ends_when_the_last_worker_has_left(slide, monkeypatch):
+    monkeypatch.setattr(cluster, "NO_WORKER_SECONDS", 0.5)
+    started, leave = threading.Event(), threading.Event()
+    monkeypatch.setattr(Job, "run", lambda *_: started.set() or leave.wait(60))
+    with in_threads() as own, ThreadPoolExecutor(1) as pool:
+        running = pool.submit(pathcli.detect_to_files, slide, scheduler=own.scheduler_address)
+        started.wait(60)
+        time.sleep(0.5)
+        own.sync(own.scheduler.remove_worker, own.workers[0].address, stimulus_id="test")
+        (report,) = running.result(30)
+        leave.set()
+    assert "no worker left" in report["error"]
+
+
+def test_the_manuals_slurm_cluster_can_be_set_up():
+    from dask_jobqueue.slurm import SLURMJob
+
+    job = SLURMJob(cores=8, processes=8, memory="16GB", walltime="08:00:00")
+    assert "--nworkers 8" in job.job_script()
 
 
 def test_subtype_with_a_model_folder_given_by_a_relative_path(cli, client, crowding, slide):

@@ -8,6 +8,7 @@ import pytest
 
 import pathcli
 from pathcli.inference.loading import DEFAULT_MODEL, SHIPPED
+from pathcli.training.recipe import PGTRecipe, make_recipe
 
 
 @pytest.fixture
@@ -49,6 +50,20 @@ def test_a_name_a_folder_and_a_hub_id_load_alike(folder, model, monkeypatch):
     for name in (DEFAULT_MODEL, folder, "hf://lab/nuclei@v2"):
         assert pathcli.load_model(name).sha256 == model.sha256
     assert asked == [("lab/nuclei", "v2")]
+
+
+def test_a_hub_models_commit_is_recorded_and_pins_it(folder, slide, monkeypatch):
+    asked, snapshot = [], folder.rename("0123abcd")
+
+    def download(repo, revision, allow_patterns):
+        asked.append(revision)
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert pathcli.detect(slide, model="hf://lab/nuclei").attrs["model_revision"] == "0123abcd"
+    recipe = make_recipe(PGTRecipe, None, {"init": "hf://lab/nuclei", "data": [{"path": "x"}]}, 1)
+    pathcli.load_model(recipe.init)
+    assert asked == [None, None, "0123abcd"]
 
 
 def test_an_unknown_name_lists_the_shipped_ones():

@@ -146,6 +146,15 @@ def test_pale_tissue_is_found_under_a_colour_cast(cast):
     assert tissue.area_mm2 == pytest.approx(0.256**2, rel=0.12)
 
 
+def test_pillows_pixel_limit_is_left_alone_and_is_not_ours(monkeypatch):
+    Image.new("RGB", (300, 200), "pink").save("a.png")
+    assert 8e7 < Image.MAX_IMAGE_PIXELS < 1e8
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    with open_slide(Path("a.png")) as slide:
+        assert slide.read((280, 180), 0, (9, 9)).getpixel((0, 0)) == (255, 192, 203)
+    assert Image.MAX_IMAGE_PIXELS == 1000
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_tiles_leave_out_glass_but_keep_a_margin_around_the_tissue(seed):
     rng, image = np.random.default_rng(seed), Image.new("RGB", (1300, 1200), (243,) * 3)

@@ -1,5 +1,6 @@
 """PGT learns from crops and the points in them."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -82,6 +83,7 @@ class PGTTask(Task[PGT]):
 
 
 def load_backbone(net: PGT, name: str) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import timm
 
     try:
