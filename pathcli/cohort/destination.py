@@ -6,7 +6,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -123,7 +123,16 @@ class NamedFile(Destination):
         return drafting(self.folder / stem_of_result(self.file), on_wait)
 
     def outputs(self, slide: Path, own: Report, preview: bool) -> Outputs:
-        return self._beside(self.file, preview)._replace(named_by_user=self.file)
+        outputs = self._beside(self.file, preview)
+        # Named as a folder's result would be, it is one of them.
+        listed = stem_of_result(self.file) == name_of(slide)
+        return outputs._replace(named_by_user=self.file, in_tables=listed)
+
+    def save(self, done: Done, is_whole: bool) -> None:
+        tables, (record,) = self.analysis.tables, (record for _, record in done)
+        if record.get("in_tables") and (self.folder / tables[0].name).exists():
+            with suppress(UsageError):  # the table is the user's own
+                save_tables(self.folder, tables, [record], is_whole)
 
     def prepare(self, inputs: Sequence[Input]) -> None:
         for input in inputs if self.file.exists() else ():

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
+from filecmp import cmp
 from pathlib import Path
 
 from pathcli.analyses.analysis import Table
@@ -36,8 +37,9 @@ def joined(table: Table, old: list[Row], new: list[Row], recorded: list[Row]) ->
         for number, row in left.items():
             waiting[identity(row)].append(number)
         for number, row in enumerate(new):
-            if number not in partners and (key := identity(row)) and waiting[key]:
-                partners[number] = left.pop(waiting[key].popleft())
+            olds = waiting[key] if number not in partners and (key := identity(row)) else None
+            if olds and not _are_namesakes(left[olds[0]], row):
+                partners[number] = left.pop(olds.popleft())
 
     rows = [_updated(partners.get(number, {}), row) for number, row in enumerate(new)]
     superseded = {*map(_result, recorded), *map(slide, recorded)}
@@ -47,6 +49,12 @@ def joined(table: Table, old: list[Row], new: list[Row], recorded: list[Row]) ->
         elif any(_users_cells(row).values()):  # of an annotation that is gone, say
             rows.append(_users_cells(row) | {name: row.get(name, "") for name in NAMING})
     return sorted(rows, key=lambda row: (not slide(row)[0], slide(row)[:2]))
+
+
+def _are_namesakes(old: Row, new: Row) -> bool:
+    """A result's name may have passed to another slide, and the user's cells must not."""
+    first, second = (Path(row.get("input_path", "")) for row in (old, new))
+    return first != second and first.is_file() and second.is_file() and not cmp(first, second)
 
 
 def _updated(old: Row, new: Row) -> Row:

@@ -18,6 +18,7 @@ class Outputs(NamedTuple):
     result: Path | None = None
     record: Record | None = None
     named_by_user: Path | None = None  # the one file that may be replaced whatever it holds
+    in_tables: bool = True
 
     def named(self) -> Report:
         """As a report names them."""
@@ -55,7 +56,8 @@ class Outputs(NamedTuple):
             return report
         # Again, since the work may have taken hours.
         self._replace(record=Record.read(self.record.path)).check_free()
-        report |= {"output_fingerprint": fingerprint(scratch / self.result.name)}
+        report["output_fingerprint"] = fingerprint(scratch / self.result.name)
+        report["in_tables"] = self.in_tables
         for stale in set(self.recorded_files()) - set(self._files()):
             if self.record.vouches_for(stale):  # a preview of the result that is replaced
                 stale.unlink()

@@ -53,14 +53,12 @@ def save_tables(folder: Path, tables: Sequence[Table], run: list[Report], is_who
 
 
 def _stored_records(folder: Path) -> list[Report]:
-    """Of the results that are named after their slides, oldest first."""
+    """Oldest first."""
     dated = []
     for path in folder.glob(f"*{SUFFIX}"):
         with suppress(OSError, KeyError, TypeError, ValueError):
             (own,) = Record.read(path).results()
-            slides = Path(own["input"]), Path(own["input_path"])
-            names = tuple(f"{name}." for slide in slides for name in (slide.stem, slide.name))
-            if Path(own["output"]).name.startswith(names):
+            if own["in_tables"]:
                 # What a run says of a slide outlasts that run only in the table.
                 fields = {name: value for name, value in own.items() if name not in OUTCOME}
                 dated.append((path.stat().st_mtime_ns, fields))

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from pathcli.formats.writers import stem_of_result
 from pathcli.runtime.files import END_BYTES, fingerprint
 
 RELEASES = ("0.1.0", "0.2.0", "0.3.0")
@@ -22,11 +23,13 @@ def is_unchanged(entry: dict[str, Any]) -> bool:
 
 
 def upgraded(entry: dict[str, Any]) -> dict[str, Any]:
-    cells = entry.get("cells", "")
+    cells, slide = entry.get("cells", ""), Path(entry["input"])
+    stem = stem_of_result(Path(entry.get("output", ""))).replace(".classified", "")
     return {
         "command": "subtype" if "label" in entry else "classify" if cells else "detect",
         "input_path": os.path.realpath(entry["input"]),
         "cells_path": os.path.realpath(cells) if Path(cells).is_file() else cells,
+        "in_tables": stem in (slide.stem, slide.name, Path(entry.get("input_path", "")).name),
     } | entry
 
 

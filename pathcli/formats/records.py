@@ -16,7 +16,8 @@ from pathcli.runtime.files import put_in_place, sha256, short_hash, write_json
 from pathcli.runtime.workspace import workspace
 
 SUFFIX, FILES, SEAL = ".run.json", "files_sha256", "record_hash"
-NOT_REPORTED = ("input_path", "cells_path", "input_fingerprint", "output_fingerprint", FILES, SEAL)
+FINGERPRINTS = ("input_fingerprint", "output_fingerprint", FILES, SEAL)
+NOT_REPORTED = ("input_path", "cells_path", "in_tables", *FINGERPRINTS)
 
 Fields = dict[str, Any]
 

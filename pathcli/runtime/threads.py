@@ -28,7 +28,7 @@ def network_threads() -> int:
 def map_ahead(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[Result, None, None]:
-    """`map` on threads, in order, through a queue of at most two results a thread."""
+    """`map` on threads, two results a thread ahead. `Executor.map` would read a whole slide."""
     pool = ThreadPoolExecutor(threads)
     queue: deque[Future[Result]] = deque()
     try:

@@ -118,9 +118,30 @@ def test_cells_stay_with_their_annotations(cohort, tiny):
     assert after["nuclei"].fillna(-1).tolist() == [*before["nuclei"][:2], -1]
 
 
+def test_cells_follow_a_copied_slide_but_not_a_namesake(cohort, tiny):
+    pathcli.detect_to_files(cohort[:2], "out", model=tiny)
+    add_columns("out/summary.csv", ["grade"])
+    for path in Path("out").glob("b.*"):
+        path.unlink()
+    slides = [shutil.copy(cohort[0], "a.tif"), shutil.copy(cohort[2], "b.tif")]
+    pathcli.detect_to_files(slides, "out", model=tiny, threshold=0.9)
+    table = pd.read_csv("out/summary.csv", dtype=str).fillna("")
+    assert table[["input", "status", "grade"]].to_numpy().tolist() == [
+        ["a.tif", "ok", "grade 0"],
+        ["b.tif", "ok", ""],
+        ["in/b.tif", "", "grade 1"],
+    ]
+
+
+def test_a_result_done_again_by_its_name_changes_its_row(cohort, tiny):
+    pathcli.detect_to_files(cohort[0], "out", model=tiny)
+    pathcli.detect_to_files(cohort[0], "out/a.geojson", model=tiny, threshold=1)
+    assert pd.read_csv("out/summary.csv")["nuclei"].tolist() == [0]
+
+
 def test_a_deleted_table_is_built_again_from_the_records(cohort, tiny):
     pathcli.detect_to_files(cohort, "out", model=tiny)
-    pathcli.detect_to_files(cohort[0], "out/apart.csv", model=tiny)
+    pathcli.detect_to_files(cohort[0], "out/a.apart.csv", model=tiny)
     before = read()
     Path("out/summary.csv").unlink()
     pathcli.detect_to_files(cohort[0], "out", model=tiny)
