@@ -47,9 +47,9 @@ def find_tissue(view: View, journal: Journal = NO_JOURNAL) -> Tissue:
     found = stained(thumbnail)
     if (gain := _white_balance(thumbnail)) is not None:
         found |= stained(thumbnail, gain)
-    if not found.any() and _is_greyscale(_thinned(thumbnail)):
+    if not found.any() and _is_greyscale(thinned(thumbnail)):
         raise InputError(f"{path} is a greyscale picture; pathcli needs H&E in colour")
-    if _is_dark_field(_thinned(thumbnail)):
+    if _is_dark_field(thinned(thumbnail)):
         raise InputError(
             f"{path} is too dark for H&E, as fluorescence is; pathcli needs bright-field RGB"
         )
@@ -91,7 +91,7 @@ def _spread(pick: np.ufunc, values: NDArray[Any], radius: int) -> NDArray[Any]:
     return values
 
 
-def _thinned(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def thinned(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """About a million pixels, which tell as much of the whole picture as all of them."""
     step = math.ceil((pixels.size / 3e6) ** 0.5)
     return pixels[::step, ::step]
@@ -99,7 +99,7 @@ def _thinned(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 def _white_balance(pixels: NDArray[np.uint8]) -> NDArray[np.float64] | None:
     """Yellowed mountant or a camera's cast hides pale stain, until the glass is made white."""
-    pixels = _thinned(pixels)
+    pixels = thinned(pixels)
     green = pixels[..., 1]
     flat = _spread(np.maximum, green, 2) - _spread(np.minimum, green, 2) <= 4
     glass = pixels[flat & (green > 150) & (pixels.min(axis=2) < 255)]  # 255 was never scanned

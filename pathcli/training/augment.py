@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
-from pathcli.nuclei.outlines import STAINS
 from pathcli.nuclei.table import Points
+from pathcli.slides.normalisation import STAINS
 from pathcli.slides.slide import GLASS
 
 Random = np.random.Generator
 
 OVERHANG_PX = 16  # crops cross the image's edge, as tiles do
+BLUR_PX = 1.1  # the greatest sigma, unless a recipe says otherwise
 FILLS = [(243, 243, 243), (230, 228, 232), (0, 0, 0)]
 INKS = [(35, 35, 40), (30, 60, 160), (30, 120, 80), (20, 30, 110), (70, 160, 150), (50, 55, 200)]
 
@@ -27,7 +28,9 @@ class Crop(NamedTuple):
     hidden: NDArray[np.bool_]  # pixels that were painted over
 
 
-def random_crop(image: Image.Image, points: Points, side: int, rng: Random) -> Crop:
+def random_crop(
+    image: Image.Image, points: Points, side: int, rng: Random, blur_px: float = BLUR_PX
+) -> Crop:
     crop, to_image, beyond_edge = _place(image, side, rng)
     points = (points - to_image[:, 2]) @ np.linalg.inv(to_image[:, :2]).T
     if rng.random() < 0.85:
@@ -35,15 +38,15 @@ def random_crop(image: Image.Image, points: Points, side: int, rng: Random) -> C
     hidden = _cover(crop, rng) if rng.random() < 0.08 else np.zeros((side, side), bool)
     columns, rows = points.clip(0, side - 1).astype(int).T
     visible = (points.min(axis=1) >= 0) & (points.max(axis=1) < side) & ~hidden[rows, columns]
-    pixels = np.array(degrade(crop, rng))
+    pixels = np.array(degrade(crop, rng, blur_px))
     pixels[beyond_edge] = GLASS
     return Crop(pixels, points, visible, to_image, hidden)
 
 
-def degrade(crop: Image.Image, rng: Random) -> Image.Image:
+def degrade(crop: Image.Image, rng: Random, blur_px: float = BLUR_PX) -> Image.Image:
     """Now and then, poor focus or harsh compression."""
-    if rng.random() < 0.2:
-        crop = crop.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1.1)))
+    if rng.random() < min(0.2 * blur_px / BLUR_PX, 0.4):  # slight blur is the commonest
+        crop = crop.filter(ImageFilter.GaussianBlur(blur_px * rng.triangular(0.1, 0.4, 1)))
     if rng.random() < 0.2:
         jpeg = io.BytesIO()
         crop.save(jpeg, "JPEG", quality=int(rng.integers(40, 90)))

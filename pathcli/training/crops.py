@@ -12,7 +12,9 @@ from torch import Tensor
 
 from pathcli.errors import InputError
 from pathcli.nuclei.table import Points, points_of
+from pathcli.slides.light import estimate_normalisation
 from pathcli.slides.opening import open_slide
+from pathcli.slides.tissue import MASK_MPP
 from pathcli.slides.view import View
 from pathcli.training.augment import Crop, Random, random_crop
 from pathcli.training.examples import Example, allowed_classes
@@ -58,6 +60,14 @@ class Crops:
             example = self.examples[index]
             yield index, random_crop(example.image, example.points, side, rng)
 
+    def moved_mask(self, index: int, mask: Image.Image, crop: Crop, zoom: int) -> NDArray[np.int32]:
+        """An example's mask of instances where a crop lies, `zoom` times as fine as the crop."""
+        to_mask = crop.to_image * np.divide(mask.size, self.examples[index].image.size)[:, None]
+        affine = (to_mask / (zoom, zoom, 1)).ravel().tolist()
+        size = (zoom * len(crop.pixels),) * 2
+        moved = np.asarray(mask.transform(size, Image.Transform.AFFINE, affine))
+        return moved * ~crop.hidden.repeat(zoom, 0).repeat(zoom, 1)
+
     def class_weights(self) -> Tensor:
         """Rare classes weigh more, by the square root of their rarity in the crops; mean 1."""
         seen = np.zeros(self.examples[0].allowed.shape[1])
@@ -88,7 +98,7 @@ def _rescale(example: Example, classes: Sequence[str], mpp: float) -> Scaled:
     with open_slide(example.image) as slide:
         view = View(slide, example.pixel_size, mpp)
         return Scaled(
-            Image.fromarray(whole_image(view)),
+            Image.fromarray(estimate_normalisation(view, view.at(MASK_MPP).whole())(whole_image(view))),
             points_of(example.nuclei) / view.scale,
             allowed_classes(example.nuclei, classes, example.labels),
             example.nuclei["tumour"].to_numpy(float),

@@ -118,7 +118,7 @@ class Trainer(Generic[Net]):
             group["lr"] = group["peak_lr"] * min((step + 1) / warm_up, 1 - step / course.steps)
 
         batch = tuple(tensor.to(self.device, non_blocking=True) for tensor in batch)
-        with torch.autocast(self.device.type, self.half, enabled=self.on_gpu):
+        with torch.autocast(self.device.type, self.half, enabled=self.on_gpu or _cpu_has_bfloat16()):
             terms = course.losses(net, batch, step)
         losses = torch.stack(list(terms.values()))
         if not losses.isfinite().all():
@@ -180,6 +180,11 @@ class Trainer(Generic[Net]):
             if state[name]:  # the scaler has no state where it was not needed
                 part.load_state_dict(state[name])
         self.history = state["history"]
+
+
+def _cpu_has_bfloat16() -> bool:
+    """Without the instructions it is emulated, and many times slower than float32."""
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 def _loaders(batch: Batch) -> int:

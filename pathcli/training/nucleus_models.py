@@ -24,6 +24,7 @@ from pathcli.training.examples import (
     Example,
     allowed_classes,
     class_names,
+    has_outlines,
     load_examples,
     load_training_split,
     read_instances,
@@ -42,6 +43,7 @@ from pathcli.training.recipe import MicroNetRecipe, PGTRecipe, Recipe
 from pathcli.training.validation import validate
 
 HELD_OUT_SHARE = 0.15
+LONGEST_RAY_UM = 12.0
 
 Sets = dict[str, list[Example]]
 Kind = TypeVar("Kind", PGTModel, MicroNetModel)
@@ -59,6 +61,9 @@ def train_pgt(
     parent = load_parent(recipe, PGTModel)
     sizes = thinner(parent.config.network, recipe) if parent else sizes
     settled = _settle(recipe, training, validation, parent)
+    examples = list(chain(*training.values()))
+    if not sizes.outline_reach_px and any(len(e.nuclei) and has_outlines(e) for e in examples):
+        sizes = replace(sizes, outline_reach_px=round(LONGEST_RAY_UM / settled["mpp"]))
     if strange := set(recipe.class_offsets) - set(settled["classes"]):
         raise UsageError(f"class_offsets names {', '.join(sorted(strange))}, which is no class")
     crop_px = -(-recipe.crop_px // sizes.size_step_px) * sizes.size_step_px
@@ -72,7 +77,7 @@ def train_pgt(
         tumour_offset=recipe.tumour_offset,
         **settled,
     )
-    course = PGTCourse(recipe, _crops(recipe, training))
+    course = PGTCourse(recipe, _crops(recipe, training), examples)
     torch.manual_seed(recipe.seed)
     model = PGTModel(config, PGT(sizes, len(config.classes)))
     if parent:
@@ -140,7 +145,7 @@ def _fit(
 
 def _inherit(model: Kind, parent: Kind) -> None:
     if parent.config.classes == model.config.classes:
-        model.net.load_state_dict(parent.net.state_dict())
+        model.net.load_state_dict(parent.net.state_dict(), strict=False)  # it may lack a head
     else:
         model.net.adopt(parent.net)
 

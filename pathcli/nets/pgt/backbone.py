@@ -162,6 +162,7 @@ class PromptedSwin(nn.Module):
     def forward(self, images: Tensor, prompts: Tensor) -> list[Tensor]:
         """(B, H, W, 3) and (G, C) -> a (B, h, w, c) map per stage."""
         image, prompts = self.patch_embed(images), prompts.expand(len(images), -1, -1)
+        prompts = prompts.to(image.dtype)  # or they would bring half precision back to full
         maps = []
         for stage in self.layers:
             image, prompts = stage(image, prompts)

@@ -30,9 +30,11 @@ class PGTConfig:
     proposal_stride: int = 2
     mixing_width: int = 32
     dropout: float = 0.0
+    outline_reach_px: int | None = None  # the outline head's longest ray; None for no head
 
     def __post_init__(self) -> None:
         sizes = [getattr(self, field.name) for field in fields(self) if field.type is int]
+        sizes += [] if self.outline_reach_px is None else [self.outline_reach_px]
         if (
             not all(1 <= size <= 4096 for size in (*sizes, *self.depths, *self.backbone_heads))
             or not 0 <= self.dropout < 1

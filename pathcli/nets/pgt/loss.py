@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from pathcli.nets.pgt.model import PGT, Prediction
+from pathcli.nets.pgt.model import PGT, Features, Prediction
+from pathcli.nets.pgt.outline import outline_loss
 from pathcli.nets.pgt.steadiness import unsteadiness
 
 GATE_UM = 3.5  # a query farther than this from a nucleus cannot be its match
 SIGMA_UM = 1.25  # of the Gaussians on the proposal map
-WEIGHTS = {"map": 1.0, "nucleus": 2.0, "point": 0.25, "class": 1.5, "tumour": 0.75, "shift": 1.0}
+WEIGHTS = {"map": 1.0, "nucleus": 2.0, "point": 0.25, "class": 1.5, "tumour": 0.75, "shift": 1.0, "outline": 6.0}
 
 
 class Truth(NamedTuple):
@@ -25,11 +26,13 @@ class Truth(NamedTuple):
     allowed: Tensor  # (N, classes) the classes that it may be: all of them, if unknown
     tumour: Tensor  # (N,) 1, 0, or NaN if unknown
     weight: Tensor  # (N,) of its class and tumour terms
+    instance: Tensor  # (N,) its number in the image's mask; 0 if it has no outline
 
 
 def pgt_losses(
     net: PGT,
     images: Tensor,
+    masks: Tensor,
     truths: list[Truth],
     class_weights: Tensor,
     mpp: float,
@@ -64,6 +67,8 @@ def pgt_losses(
             prediction, padded, pairs, proposed, class_weights, mpp
         ).items():
             terms[name] = terms[name] + term / len(predictions)
+    if net.outliner:
+        terms["outline"] = _outline_loss(net, features, predictions[-1], pairs, padded, masks)
     if teacher:
         terms["shift"] = unsteadiness(teacher, images, features, predictions[-1], proposed, mpp)
     return {name: WEIGHTS[name] * term / count for name, term in terms.items()}
@@ -127,6 +132,20 @@ def _query_losses(
             reduction="sum",
         ),
     }
+
+
+def _outline_loss(
+    net: PGT, features: Features, found: Prediction, pairs: Tensor, truth: Truth, masks: Tensor
+) -> Tensor:
+    """Rays are measured from the network's own points, as they will be drawn."""
+    reach, loss = net.config.outline_reach_px or 0, found.points.new_zeros(())
+    pairs = pairs[:, truth.instance[pairs[0], pairs[2]] > 0]
+    for image in pairs[0].unique().tolist():
+        _, query, nucleus = pairs[:, pairs[0] == image]
+        rays = net.outline(features, found, image, query)
+        points, own = found.points[image, query].detach(), truth.instance[image, nucleus]
+        loss = loss + outline_loss(rays, points, own, masks[image], reach)
+    return loss
 
 
 def _map_loss(logits: Tensor, truths: list[Truth], stride: int, mpp: float) -> Tensor:

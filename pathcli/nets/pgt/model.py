@@ -12,10 +12,12 @@ from pathcli.nets.pgt.config import PATCH_PX, PGTConfig
 from pathcli.nets.pgt.deformable import DecoderLayer, Encoder, Neck, nearest_queries
 from pathcli.nets.pgt.grouping import GroupingClassifier
 from pathcli.nets.pgt.layers import MLP, sample_at
+from pathcli.nets.pgt.outline import OutlineHead
 from pathcli.nets.pgt.proposals import ProposalMap, find_peaks
 
 
 class Features(NamedTuple):
+    pixels: Tensor  # (B, H, W, 3), standardised
     levels: list[Tensor]  # (B, h, w, D) each, from the encoder
     detail: Tensor  # (B, H/4, W/4, C)
     centre_logits: Tensor  # (B, H/stride, W/stride)
@@ -29,6 +31,7 @@ class Prediction(NamedTuple):
     nucleus_logits: Tensor  # (B, Q)
     class_logits: Tensor  # (B, Q, classes)
     tumour_logits: Tensor  # (B, Q)
+    queries: Tensor  # (B, Q, D)
 
 
 class QueryHead(nn.Module):
@@ -67,6 +70,8 @@ class PGT(nn.Module):
         self.heads = nn.ModuleList(QueryHead(width) for _ in range(layers + 1))
         self.plain_classifier = MLP(width, width, classes)
         self.classifiers = nn.ModuleList(GroupingClassifier(config, classes) for _ in range(layers))
+        reach = config.outline_reach_px
+        self.outliner = OutlineHead(config, reach) if reach else None
         self.register_buffer("pixel_mean", 255 * torch.tensor([0.485, 0.456, 0.406]), False)
         self.register_buffer("pixel_std", 255 * torch.tensor([0.229, 0.224, 0.225]), False)
 
@@ -80,13 +85,16 @@ class PGT(nn.Module):
         prompts = self.prompts if prompted else self.prompts.detach()[:0]
         # By whole rows: broadcasting over an axis of three is several times slower.
         mean, std = (x.repeat(images.shape[2], 1) for x in (self.pixel_mean, self.pixel_std))
-        first, *rest = self.backbone((images.float() - mean).div_(std), prompts)
-        levels = self.encoder(self.neck(rest))
-        return Features(levels, *self.proposals(first, levels[0]))
+        pixels = (images.float() - mean).div_(std)
+        first, *rest = self.backbone(pixels, prompts)
+        levels = [level.float() for level in self.encoder(self.neck(rest))]
+        return Features(pixels, levels, *self.proposals(first, levels[0]))
 
     def propose(self, features: Features) -> list[Tensor]:
         return find_peaks(features.centre_logits, self.config.proposal_stride)
 
+    # In bfloat16 a CPU compiles kernels for each number of queries, which costs more than it saves.
+    @torch.autocast("cpu", enabled=False)
     def decode(self, features: Features, points_by_image: list[Tensor]) -> list[Prediction]:
         """While training, the proposal stage's prediction and every layer's; else the last one."""
         device = features.detail.device
@@ -113,9 +121,18 @@ class PGT(nn.Module):
             refined = points + offset
             if self.training or stage == len(self.decoder):
                 classes = self._classify(stage, queries, valid).float()
-                predictions.append(Prediction(valid, refined, prior + nucleus, classes, tumour))
+                predictions.append(
+                    Prediction(valid, refined, prior + nucleus, classes, tumour, queries)
+                )
             points = refined.detach()
         return predictions
+
+    @torch.autocast("cpu", enabled=False)
+    def outline(self, features: Features, found: Prediction, image: int, rows: Tensor) -> Tensor:
+        """(N, RAYS) lengths in pixels, for some of one image's queries."""
+        assert self.outliner
+        queries, points = found.queries[image, rows], found.points[image, rows].detach()
+        return self.outliner(features.pixels[image], features.detail[image], queries, points)
 
     def _classify(self, stage: int, queries: Tensor, valid: Tensor) -> Tensor:
         if stage and self.prompted and self.config.grouping:

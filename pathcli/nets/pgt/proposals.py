@@ -30,7 +30,7 @@ class ProposalMap(nn.Module):
         context = F.interpolate(context, scale_factor=2, mode="bilinear")
         detail = F.gelu(self.fuse(F.gelu(self.from_stage(stage).permute(0, 3, 1, 2) + context)))
         logits = F.pixel_shuffle(self.score(detail), self.cells)[:, 0]
-        return detail.permute(0, 2, 3, 1), logits.float()
+        return detail.permute(0, 2, 3, 1).float(), logits.float()
 
 
 def find_peaks(logits: Tensor, stride: int) -> list[Tensor]:

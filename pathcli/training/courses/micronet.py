@@ -49,15 +49,13 @@ class MicroNetCourse(Course[MicroNet]):
 
     def _targets(self, index: int, crop: Crop) -> tuple[NDArray[np.generic], ...]:
         """Masks are eroded at 40x whatever the model's scale, so an edge pixel is partly inside."""
-        example, mask = self._crops.examples[index], self._masks[index]
+        example = self._crops.examples[index]
         fine = max(1, round(self.recipe.mpp / ERODED_UM))
-        to_mask = crop.to_image * np.divide(mask.size, example.image.size)[:, None]
-        affine = (to_mask / (fine, fine, 1)).ravel().tolist()
-        moved = np.asarray(mask.transform((fine * WINDOW_PX,) * 2, Image.Transform.AFFINE, affine))
+        moved = self._crops.moved_mask(index, self._masks[index], crop, fine)
         cells = [np.s_[y::fine, x::fine] for y in range(fine) for x in range(fine)]
         eroded = erode(moved)
-        inside = np.mean([eroded[cell] for cell in cells], axis=0, dtype=np.float32) * ~crop.hidden
-        instances = np.max([moved[cell] for cell in cells], axis=0) * ~crop.hidden
+        inside = np.mean([eroded[cell] for cell in cells], axis=0, dtype=np.float32)
+        instances = np.max([moved[cell] for cell in cells], axis=0)
 
         reach = 2 * round(GAP_UM / self.recipe.mpp) + 1
         highest = ndimage.maximum_filter(instances, reach)

@@ -1,18 +1,21 @@
 """PGT learns from crops and the points in them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 from pathcli.errors import ModelError, first_line
 from pathcli.nets.pgt.loss import Truth, pgt_losses
 from pathcli.nets.pgt.model import PGT
+from pathcli.nets.pgt.outline import MASK_ZOOM
 from pathcli.training.augment import Random, random_crop
 from pathcli.training.company import graft, oddness
-from pathcli.training.crops import Crops, Scaled
+from pathcli.training.crops import Crops
+from pathcli.training.examples import Example, has_outlines, read_instances
 from pathcli.training.loop import Batch, Course
 from pathcli.training.recipe import PGTRecipe
 
@@ -22,44 +25,57 @@ TYPICAL_BATCHES = 32
 class PGTCourse(Course[PGT]):
     recipe: PGTRecipe
 
-    def __init__(self, recipe: PGTRecipe, crops: Crops) -> None:
+    def __init__(self, recipe: PGTRecipe, crops: Crops, examples: Sequence[Example]) -> None:
         self.recipe, self.steps, self._crops = recipe, recipe.steps.total, crops
         self._class_weights = crops.class_weights()
+        self._masks = {
+            index: Image.fromarray(read_instances(example))
+            for index, example in enumerate(examples)
+            if len(example.nuclei) and has_outlines(example)
+        }
         self._average: PGT | None = None
 
     def __getitem__(self, step: int) -> Batch:
         """The labels of all images end to end, so that a batch crosses processes as few tensors."""
         rng = np.random.default_rng([self.recipe.seed, step])
-        drawn = [self._crops.examples[i] for i in self._crops.pick(self.recipe.batch_size, rng)]
-        samples = [self._sample(example, rng) for example in drawn]
-        images, *labels = zip(*samples, strict=True)
+        drawn = self._crops.pick(self.recipe.batch_size, rng)
+        samples = [self._sample(index, rng) for index in drawn]
+        images, masks, *labels = zip(*samples, strict=True)
         return (
             torch.from_numpy(np.stack(images)),
+            torch.from_numpy(np.stack(masks)),
             torch.tensor([len(points) for points in labels[0]]),
             self._class_weights,
             *(torch.from_numpy(np.concatenate(field)) for field in labels),
         )
 
-    def _sample(self, example: Scaled, rng: Random) -> tuple[NDArray[np.generic], ...]:
-        recipe, (image, points, allowed, tumour) = self.recipe, example
+    def _sample(self, index: int, rng: Random) -> tuple[NDArray[np.generic], ...]:
+        recipe, (image, points, allowed, tumour) = self.recipe, self._crops.examples[index]
         count = round(recipe.grafts * len(points))
         image, places, copied = graft(image, points, allowed, count, recipe.mpp, rng)
-        crop = random_crop(image, np.concatenate([points, places]), recipe.crop_px, rng)
+        everywhere, blur_px = np.concatenate([points, places]), recipe.blur_um / recipe.mpp
+        crop = random_crop(image, everywhere, recipe.crop_px, rng, blur_px)
         rows = np.concatenate([np.arange(len(points)), copied])[crop.visible]
+        instances = np.zeros(len(everywhere), np.int32)  # a pasted nucleus has no outline
+        mask = np.zeros((MASK_ZOOM * recipe.crop_px,) * 2, np.int32)
+        if index in self._masks:
+            instances[: len(points)] = 1 + np.arange(len(points))
+            mask = self._crops.moved_mask(index, self._masks[index], crop, MASK_ZOOM)
         points = crop.points[crop.visible].astype(np.float32)
         weights = 1 + recipe.odd_weight * oddness(points * recipe.mpp, allowed[rows])
-        return crop.pixels, points, allowed[rows], *np.array([tumour[rows], weights], np.float32)
+        floats = np.array([tumour[rows], weights], np.float32)
+        return crop.pixels, mask, points, allowed[rows], *floats, instances[crop.visible]
 
     def typical_images(self) -> Iterator[Tensor]:
         """Batches from which to measure the network's activations."""
         return (self[step][0] for step in range(min(self.steps, TYPICAL_BATCHES)))
 
     def losses(self, net: PGT, batch: Batch, step: int) -> dict[str, Tensor]:
-        images, counts, class_weights, *labels = batch
+        images, masks, counts, class_weights, *labels = batch
         by_image = zip(*(field.split(counts.tolist()) for field in labels), strict=True)
         truths = [Truth(*own) for own in by_image]
         teacher = self._average if step >= (1 - self.recipe.steadying) * self.steps else None
-        return pgt_losses(net, images, truths, class_weights, self.recipe.mpp, teacher)
+        return pgt_losses(net, images, masks, truths, class_weights, self.recipe.mpp, teacher)
 
     def fingerprint(self) -> str:
         return self._crops.fingerprint()
