@@ -12,9 +12,11 @@ SAMPLE_MPP = 1.0  # parts nuclei, yet hardly changes with focus or noise
 PLACE_UM, PLACES = 128, 24
 BRIGHTEST = 99.5  # the percentile that is taken for glass
 DIMMEST_WHITE = 56  # an exposure of under a quarter is no bright field
-# For haematoxylin and eosin: a place's strength is this percentile of its pixels' amounts.
-PERCENTILES, USUAL_STRENGTHS = (99.0, 95.0), (1.3, 0.4)
-GAINS = (0.3, 3.5)  # more would raise bare stroma or fat to the look of nuclei
+# For each stain: a place's strength is this percentile of its pixels' amounts.
+PERCENTILES, USUAL_STRENGTHS = (99.0, 95.0, 95.0), (1.3, 0.4, 0.4)
+# A field with few nuclei passes for a faded one, so the way to the usual is gone only in part.
+SHARE = 0.65
+GAINS = (0.3, 3.0)  # more would raise bare stroma or fat to the look of nuclei
 
 Pixels = NDArray[np.uint8]
 
@@ -33,7 +35,7 @@ def estimate_normalisation(view: View, overview: Pixels) -> Normalisation:
         for place in places
     ]
     # Most places may lack nuclei, and a few may hold ink or a fold.
-    gains = USUAL_STRENGTHS / np.percentile(strengths, 75, axis=0).clip(1e-3)
+    gains = (USUAL_STRENGTHS / np.percentile(strengths, 75, axis=0).clip(1e-3)) ** SHARE
     return balanced._replace(stain_gains=tuple(gains.clip(*GAINS).round(3).tolist()))
 
 

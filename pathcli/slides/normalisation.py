@@ -7,18 +7,18 @@ from numpy.typing import NDArray
 
 # Optical densities of haematoxylin, eosin and a residual (Ruifrok and Johnston, 2001).
 STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
-UNMIXING = np.linalg.inv(STAINS)[:, :2].astype(np.float32)
+UNMIXING = np.linalg.inv(STAINS).astype(np.float32)
 LEAST_AMOUNT = -0.25  # ink and black fill unmix to less, and would change colour if that grew
 
 
 class Normalisation(NamedTuple):
     white: tuple[float, float, float]  # the red, green and blue of bare glass
-    stain_gains: tuple[float, float] = (1.0, 1.0)  # of haematoxylin and eosin
+    stain_gains: tuple[float, float, float] = (1.0, 1.0, 1.0)  # of the three STAINS
 
     def __call__(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Each pixel by itself, so that a result cannot depend on where tiles fall."""
         density = self.density(pixels)
-        added = (np.subtract(self.stain_gains, 1)[:, None] * STAINS[:2]).astype(np.float32)
+        added = (np.subtract(self.stain_gains, 1)[:, None] * STAINS).astype(np.float32)
         density += (density @ UNMIXING).clip(LEAST_AMOUNT) @ added
         light = np.exp(np.float32(np.log(256)) - density, out=density)
         return (light - 0.5).clip(0, 255).astype(np.uint8).reshape(pixels.shape)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
 from pathcli.nuclei.table import Points
-from pathcli.slides.normalisation import STAINS
+from pathcli.slides.normalisation import STAINS, Normalisation
 from pathcli.slides.slide import GLASS
 
 Random = np.random.Generator
@@ -22,6 +22,7 @@ INKS = [(35, 35, 40), (30, 60, 160), (30, 120, 80), (20, 30, 110), (70, 160, 150
 
 class Crop(NamedTuple):
     pixels: NDArray[np.uint8]
+    sharp: NDArray[np.uint8]  # before they were blurred or compressed
     points: Points  # every point's place in the crop
     visible: NDArray[np.bool_]
     to_image: NDArray[np.float64]  # (2, 3) from the crop's pixels to the image's
@@ -33,20 +34,23 @@ def random_crop(
 ) -> Crop:
     crop, to_image, beyond_edge = _place(image, side, rng)
     points = (points - to_image[:, 2]) @ np.linalg.inv(to_image[:, :2]).T
+    if rng.random() < 0.05:  # past what normalising restores: nuclei show by their texture
+        faded = Normalisation(GLASS, (rng.uniform(0, 0.4), 1, 1))
+        crop = Image.fromarray(faded(np.asarray(crop)))
     if rng.random() < 0.85:
         crop = Image.fromarray(restain(np.asarray(crop), rng))
     hidden = _cover(crop, rng) if rng.random() < 0.08 else np.zeros((side, side), bool)
     columns, rows = points.clip(0, side - 1).astype(int).T
     visible = (points.min(axis=1) >= 0) & (points.max(axis=1) < side) & ~hidden[rows, columns]
-    pixels = np.array(degrade(crop, rng, blur_px))
-    pixels[beyond_edge] = GLASS
-    return Crop(pixels, points, visible, to_image, hidden)
+    pixels, sharp = np.array(degrade(crop, rng, blur_px)), np.array(crop)
+    pixels[beyond_edge] = sharp[beyond_edge] = GLASS
+    return Crop(pixels, sharp, points, visible, to_image, hidden)
 
 
 def degrade(crop: Image.Image, rng: Random, blur_px: float = BLUR_PX) -> Image.Image:
     """Now and then, poor focus or harsh compression."""
-    if rng.random() < min(0.2 * blur_px / BLUR_PX, 0.4):  # slight blur is the commonest
-        crop = crop.filter(ImageFilter.GaussianBlur(blur_px * rng.triangular(0.1, 0.4, 1)))
+    if rng.random() < min(0.2 * blur_px / BLUR_PX, 0.4):
+        crop = crop.filter(ImageFilter.GaussianBlur(blur_px * rng.triangular(0.1, 0.5, 1)))
     if rng.random() < 0.2:
         jpeg = io.BytesIO()
         crop.save(jpeg, "JPEG", quality=int(rng.integers(40, 90)))

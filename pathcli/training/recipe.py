@@ -98,7 +98,7 @@ class PGTRecipe(Recipe, frozen=True):
     grafts: float = Field(default=0, ge=0, le=1)  # the share of nuclei copied into other company
     odd_weight: float = Field(default=0, ge=0)  # the extra weight of one unlike all its neighbours
     steadying: float = Field(default=0, ge=0, le=1)  # the last share of steps, with the shift loss
-    blur_um: float = Field(default=1.5, ge=0, le=5)  # the greatest sigma with which a crop is blurred
+    blur_um: float = Field(default=1.25, ge=0, le=5)  # the greatest sigma with which a crop is blurred
     class_offsets: dict[str, float] = Field(default_factory=dict)
     tumour_offset: float = 0.0
 

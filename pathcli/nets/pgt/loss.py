@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from pathcli.nets.pgt.model import PGT, Features, Prediction
 from pathcli.nets.pgt.outline import outline_loss
-from pathcli.nets.pgt.steadiness import unsteadiness
+from pathcli.nets.pgt.steadiness import Teacher, unsteadiness
 
 GATE_UM = 3.5  # a query farther than this from a nucleus cannot be its match
 SIGMA_UM = 1.25  # of the Gaussians on the proposal map
@@ -36,7 +36,7 @@ def pgt_losses(
     truths: list[Truth],
     class_weights: Tensor,
     mpp: float,
-    teacher: PGT | None = None,
+    teacher: Teacher | None = None,
 ) -> dict[str, Tensor]:
     """The weighted terms, whose sum is the loss."""
     features = net.encode(images)
@@ -70,7 +70,7 @@ def pgt_losses(
     if net.outliner:
         terms["outline"] = _outline_loss(net, features, predictions[-1], pairs, padded, masks)
     if teacher:
-        terms["shift"] = unsteadiness(teacher, images, features, predictions[-1], proposed, mpp)
+        terms["shift"] = unsteadiness(teacher, features, predictions[-1], proposed, mpp)
     return {name: WEIGHTS[name] * term / count for name, term in terms.items()}
 
 

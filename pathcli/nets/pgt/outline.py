@@ -11,9 +11,9 @@ from pathcli.nets.pgt.layers import sample_at
 
 RAYS = 32
 PROBES = 16  # the rays that are looked along; each also answers for the next
-# Where a probe reads the picture and the features, as shares of the head's reach.
-PIXEL_STEPS = tuple(n / 24 for n in (1.5, 3, 4, 5, 6, 7, 8.5, 10, 12, 14, 17, 21))
-FEATURE_STEPS = tuple(n / 24 for n in (3, 6, 10, 16))
+# As shares of the head's reach: a ray's segments, and where a probe reads the features.
+SEGMENTS = torch.tensor([2, 1.5, 1, 1, 1, 1.5, 1.5, 2, 2, 3, 3, 4.5]) / 24
+FEATURE_STEPS = torch.tensor([3, 6, 10, 16]) / 24
 FEATURES, WIDTH, LAYERS = 8, 40, 3
 MASK_ZOOM = 2  # the masks that teach it are this much finer than the picture
 
@@ -25,21 +25,24 @@ def spokes(rays: int, lengths: Tensor) -> Tensor:
 
 
 class OutlineHead(nn.Module):
+    """Says of each segment of a ray whether it is inside, which learns faster than a length."""
+
+    segments: Tensor
     pixel_spokes: Tensor
     feature_spokes: Tensor
 
     def __init__(self, config: PGTConfig, reach_px: int) -> None:
         super().__init__()
-        self.reach_px = reach_px
         self.project = nn.Linear(config.detail_width, FEATURES)  # first, so that sampling is cheap
-        self.from_probe = nn.Linear(3 * len(PIXEL_STEPS) + FEATURES * len(FEATURE_STEPS), WIDTH)
+        self.from_probe = nn.Linear(3 * len(SEGMENTS) + FEATURES * len(FEATURE_STEPS), WIDTH)
         self.from_query = nn.Linear(config.width, WIDTH)
         self.around = nn.ModuleList(nn.Linear(3 * WIDTH, WIDTH) for _ in range(LAYERS))
-        self.out = nn.Linear(WIDTH, RAYS // PROBES)
-        nn.init.zeros_(self.out.weight)
-        nn.init.zeros_(self.out.bias)
-        for name, steps in (("pixel_spokes", PIXEL_STEPS), ("feature_spokes", FEATURE_STEPS)):
-            self.register_buffer(name, spokes(PROBES, reach_px * torch.tensor(steps)), False)
+        self.out = nn.Linear(WIDTH, RAYS // PROBES * len(SEGMENTS))
+        self.out.bias.data = torch.linspace(3, -6, len(SEGMENTS)).repeat(RAYS // PROBES)
+        segments = reach_px * SEGMENTS
+        self.register_buffer("segments", segments, False)
+        self.register_buffer("pixel_spokes", spokes(PROBES, segments.cumsum(0) - segments / 2), False)
+        self.register_buffer("feature_spokes", spokes(PROBES, reach_px * FEATURE_STEPS), False)
 
     def forward(self, pixels: Tensor, detail: Tensor, queries: Tensor, points: Tensor) -> Tensor:
         """One image's (H, W, 3) and (h, w, C), and N queries and points -> (N, RAYS) in pixels."""
@@ -55,7 +58,8 @@ class OutlineHead(nn.Module):
         for layer in self.around:  # convolutions round the circle
             hidden = F.relu(x)
             x = x + layer(torch.cat([hidden.roll(1, 1), hidden, hidden.roll(-1, 1)], dim=-1))
-        return self.reach_px * (self.out(F.relu(x)).flatten(1).float() - 1).sigmoid()
+        inside = self.out(F.relu(x)).view(len(points), RAYS, len(SEGMENTS)).float().sigmoid()
+        return (inside * self.segments).sum(dim=2)
 
 
 def outline_loss(rays: Tensor, points: Tensor, own: Tensor, instances: Tensor, reach: int) -> Tensor:

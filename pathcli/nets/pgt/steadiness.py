@@ -1,8 +1,10 @@
-"""A loss against answers that change when the picture moves by a few pixels.
+"""A loss against answers that change when the picture moves by a few pixels, or blurs.
 
-Patches and windows make Swin see a moved picture differently. The averaged network looks at one,
-and the learning network is drawn to its answer (a mean teacher: Tarvainen and Valpola, 2017).
+Patches and windows make Swin see a moved picture differently. The averaged network looks at one, in
+focus, and the learning network is drawn to its answer (a mean teacher: Tarvainen and Valpola, 2017).
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,18 +16,24 @@ from pathcli.nets.pgt.model import PGT, Features, Prediction
 FARTHEST_PX = 24
 RIM_PX = 8  # the two pictures differ near their edges
 SAME_UM = 2.0
-MAP_WEIGHT, SCORE_WEIGHT = 0.4, 10.0
+MAP_WEIGHT, SCORE_WEIGHT, CLASS_WEIGHT = 0.4, 10.0, 1.5
+
+
+class Teacher(NamedTuple):
+    net: PGT
+    images: Tensor  # the batch before it was blurred or compressed
 
 
 def unsteadiness(
-    teacher: PGT, images: Tensor, features: Features, found: Prediction, counted: Tensor, mpp: float
+    teacher: Teacher, features: Features, found: Prediction, counted: Tensor, mpp: float
 ) -> Tensor:
     """Summed over the proposal map, and over the (B, Q) `counted` queries."""
+    net, images = teacher
     size = found.points.new_tensor(images.shape[2:0:-1])
     shift = torch.randint(-FARTHEST_PX, FARTHEST_PX + 1, (2,))
     with torch.no_grad():
-        moved = teacher.encode(images.roll(shift.tolist(), dims=(2, 1)))
-        theirs = teacher.decode(moved, teacher.propose(moved))[-1]
+        moved = net.encode(images.roll(shift.tolist(), dims=(2, 1)))
+        theirs = net.decode(moved, net.propose(moved))[-1]
     shift = shift.to(size)
 
     def in_both(points: Tensor) -> Tensor:
@@ -41,9 +49,12 @@ def unsteadiness(
     divergence = divergence - F.binary_cross_entropy_with_logits(target, chances, reduction="none")
 
     twins = torch.cdist(found.points.detach() + shift, theirs.points) < SAME_UM / mpp
-    scores = (twins * (theirs.nucleus_logits.sigmoid() * theirs.valid)[:, None]).amax(dim=2)
-    errors = (found.nucleus_logits.sigmoid() - scores) ** 2
+    scores, twin = (twins * (theirs.nucleus_logits.sigmoid() * theirs.valid)[:, None]).max(dim=2)
+    classes = theirs.class_logits.take_along_dim(twin[..., None], dim=1).softmax(dim=2)
+    mistyped = F.kl_div(found.class_logits.log_softmax(dim=2), classes, reduction="none").sum(dim=2)
+    errors = SCORE_WEIGHT * (found.nucleus_logits.sigmoid() - scores) ** 2
+    errors = errors + CLASS_WEIGHT * scores * mistyped
     return (
         MAP_WEIGHT * (divergence * in_both(cells)).sum()
-        + SCORE_WEIGHT * (errors * counted * in_both(found.points)).sum()
+        + (errors * counted * in_both(found.points)).sum()
     )

@@ -12,6 +12,7 @@ from pathcli.errors import ModelError, first_line
 from pathcli.nets.pgt.loss import Truth, pgt_losses
 from pathcli.nets.pgt.model import PGT
 from pathcli.nets.pgt.outline import MASK_ZOOM
+from pathcli.nets.pgt.steadiness import Teacher
 from pathcli.training.augment import Random, random_crop
 from pathcli.training.company import graft, oddness
 from pathcli.training.crops import Crops
@@ -20,6 +21,7 @@ from pathcli.training.loop import Batch, Course
 from pathcli.training.recipe import PGTRecipe
 
 TYPICAL_BATCHES = 32
+OUTLINE_RATE = 3
 
 
 class PGTCourse(Course[PGT]):
@@ -40,10 +42,9 @@ class PGTCourse(Course[PGT]):
         rng = np.random.default_rng([self.recipe.seed, step])
         drawn = self._crops.pick(self.recipe.batch_size, rng)
         samples = [self._sample(index, rng) for index in drawn]
-        images, masks, *labels = zip(*samples, strict=True)
+        images, sharp, masks, *labels = zip(*samples, strict=True)
         return (
-            torch.from_numpy(np.stack(images)),
-            torch.from_numpy(np.stack(masks)),
+            *(torch.from_numpy(np.stack(field)) for field in (images, sharp, masks)),
             torch.tensor([len(points) for points in labels[0]]),
             self._class_weights,
             *(torch.from_numpy(np.concatenate(field)) for field in labels),
@@ -64,17 +65,19 @@ class PGTCourse(Course[PGT]):
         points = crop.points[crop.visible].astype(np.float32)
         weights = 1 + recipe.odd_weight * oddness(points * recipe.mpp, allowed[rows])
         floats = np.array([tumour[rows], weights], np.float32)
-        return crop.pixels, mask, points, allowed[rows], *floats, instances[crop.visible]
+        return crop.pixels, crop.sharp, mask, points, allowed[rows], *floats, instances[crop.visible]
 
     def typical_images(self) -> Iterator[Tensor]:
         """Batches from which to measure the network's activations."""
         return (self[step][0] for step in range(min(self.steps, TYPICAL_BATCHES)))
 
     def losses(self, net: PGT, batch: Batch, step: int) -> dict[str, Tensor]:
-        images, masks, counts, class_weights, *labels = batch
+        images, sharp, masks, counts, class_weights, *labels = batch
         by_image = zip(*(field.split(counts.tolist()) for field in labels), strict=True)
         truths = [Truth(*own) for own in by_image]
-        teacher = self._average if step >= (1 - self.recipe.steadying) * self.steps else None
+        teacher = None
+        if self._average and step >= (1 - self.recipe.steadying) * self.steps:
+            teacher = Teacher(self._average, sharp)
         return pgt_losses(net, images, masks, truths, class_weights, self.recipe.mpp, teacher)
 
     def fingerprint(self) -> str:
@@ -88,6 +91,8 @@ class PGTCourse(Course[PGT]):
         return phase
 
     def learning_rate(self, parameter_name: str) -> float:
+        if parameter_name.startswith("outliner."):  # it often starts from nothing
+            return OUTLINE_RATE * self.recipe.learning_rate
         in_backbone = parameter_name.startswith("backbone.")
         return self.recipe.backbone_learning_rate if in_backbone else self.recipe.learning_rate
 
