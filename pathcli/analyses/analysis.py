@@ -66,7 +66,7 @@ class Analysis(ABC):
     @contextmanager
     def open(self, input: Input, journal: Journal) -> Iterator[Result]:
         with (
-            open_survey(input, self.stage.detector.config, journal) as survey,
+            open_survey(input, [*self.stage, *self.models()], journal) as survey,
             self.analyse(survey) as result,
         ):
             yield result

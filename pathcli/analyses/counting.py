@@ -102,8 +102,8 @@ class Counter:
 
         def outline(near: Points) -> Any:
             """Traced again, since a slide's outlines are too many to keep for four close-ups."""
-            tables = examine_nuclei(view, near, outliner or self._model, "")
+            tables = examine_nuclei(view, near, outliner or self._model, "", outlines=True)
             return pd.concat(tables)[OUTLINE].sort_index()
 
-        scene = Scene(view, survey.tissue.thumbnail, borders, survey.area.area_mm2)
+        scene = Scene(view.as_scanned(), survey.tissue.thumbnail, borders, survey.area.area_mm2)
         draw_preview(path, scene, by_class, self._model.palette, outline if outliner else None)

@@ -73,7 +73,7 @@ class Detect(Analysis):
         provenance |= outliner.provenance("outliner") if outliner else {}
         unasked = self.left_out + ([] if self.outlines else OUTLINE_COLUMNS)
         # Closed here, so that the readers stop before the slide closes.
-        with closing(self.stage.run(survey.view, survey.area, threshold)) as tables:
+        with closing(self.stage.run(survey.view, survey.area, threshold, self.outlines)) as tables:
             asked = (table.drop(columns=unasked, errors="ignore") for table in tables)
             nuclei = Counter(survey, detector, asked)
             drawn_by = (outliner or detector) if self.outlines else None

@@ -91,7 +91,7 @@ class Subtype(Analysis):
             from pathcli.plots.subtype_preview import Call, draw_call
 
             call = Call(report, survey.tissue.thumbnail, annotations, attended)
-            draw_call(path, view.at(self.model.config.mpp).without_journal(), call)
+            draw_call(path, view.at(self.model.config.mpp).as_scanned().without_journal(), call)
 
         features = _features(report, annotations)
         content = Listing({"pathcli_subtype": report}, _rows(report), features)

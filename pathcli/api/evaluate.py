@@ -96,7 +96,7 @@ def _score_model(
     if outlines and not all(map(has_outlines, examples)):
         raise InputError(f"--outlines needs labels with outlines, but {source.path} has points")
     threshold = loaded.config.threshold if threshold is None else threshold
-    classes, found = run_model(examples, source.rename, stage, threshold, progress)
+    classes, found = run_model(examples, source.rename, stage, threshold, bool(outlines), progress)
     origin |= loaded.provenance() | {"threshold": threshold}
     origin |= stage.outliner.provenance("outliner") if stage.outliner else {}
     return score_nuclei(examples, classes, found, origin)

@@ -1,7 +1,7 @@
 """Labelled images at a model's pixel size, from which a task draws its crops."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +15,7 @@ from pathcli.datasets.examples import Example, allowed_classes
 from pathcli.datasets.source import Source
 from pathcli.errors import InputError
 from pathcli.nuclei.table import Points, points_of
-from pathcli.slides.light import estimate_normalisation
 from pathcli.slides.opening import open_slide
-from pathcli.slides.tissue import MASK_MPP
 from pathcli.slides.view import View
 
 MAX_IMAGE_PIXELS = 100_000_000  # at the model's scale; 25 mm² at 0.5 µm/px
@@ -39,11 +37,12 @@ class Crops:
         sets: Sequence[Sequence[Example]],
         classes: Sequence[str],
         mpp: float,
+        normalise: Callable[[View], View] | None,
     ) -> None:
         self.examples: list[Scaled] = []
         chances = []
         for source, examples in zip(sources, sets, strict=True):
-            scaled = [_rescale(example, classes, mpp) for example in examples]
+            scaled = [_rescale(example, classes, mpp, normalise) for example in examples]
             areas = np.array([one.image.width * one.image.height for one in scaled])
             # Crowded images teach more, but an empty one still has its say.
             worth = np.sqrt(areas * ([len(one.points) for one in scaled] + areas / 5000))
@@ -94,11 +93,13 @@ def whole_image(view: View) -> NDArray[np.uint8]:
     return view.whole()
 
 
-def _rescale(example: Example, classes: Sequence[str], mpp: float) -> Scaled:
+def _rescale(
+    example: Example, classes: Sequence[str], mpp: float, normalise: Callable[[View], View] | None
+) -> Scaled:
     with open_slide(example.image) as slide:
         view = View(slide, example.pixel_size, mpp)
         return Scaled(
-            Image.fromarray(estimate_normalisation(view, view.at(MASK_MPP).whole())(whole_image(view))),
+            Image.fromarray(whole_image(normalise(view) if normalise else view)),
             points_of(example.nuclei) / view.scale,
             allowed_classes(example.nuclei, classes, example.labels),
             example.nuclei["tumour"].to_numpy(float),

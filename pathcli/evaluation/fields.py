@@ -23,12 +23,14 @@ from pathcli.nuclei.table import points_of
 from pathcli.nuclei.tokens import choose_nuclei
 from pathcli.runtime.files import replacing, sha256, short_hash
 from pathcli.runtime.progress import Progress
+from pathcli.slides.normalisation import Normalisation
 from pathcli.slides.opening import files_of, open_slide
 from pathcli.slides.pixel_size import PixelSize, pixel_size
 from pathcli.slides.plain import PlainImage
 from pathcli.slides.slide import Slide
 from pathcli.slides.view import View
-from pathcli.survey.tissue import find_tissue
+from pathcli.survey.survey import survey_pixels
+from pathcli.survey.tissue import Tissue
 
 HELD_PIXELS = 500_000_000  # images past this are read again for each window
 
@@ -39,6 +41,7 @@ class Field:
     label: int
     digest: str  # of the image file
     pixel_size: PixelSize
+    normalisation: Normalisation | None  # that of the i-ViT
     chosen: pd.DataFrame
     found: int  # nuclei, kept or not
     held: Slide | None
@@ -46,7 +49,7 @@ class Field:
     @contextmanager
     def view(self, mpp: float) -> Iterator[View]:
         with nullcontext(self.held) if self.held else open_slide(self.region.image) as slide:
-            yield View(slide, self.pixel_size, mpp)
+            yield View(slide, self.pixel_size, mpp, normalisation=self.normalisation)
 
     def evidence(self, model: IViTModel) -> Evidence:
         with self.view(model.config.mpp) as view:
@@ -68,28 +71,30 @@ def load_fields(regions: Sequence[Region], model: IViTModel, progress: Progress)
             slide = stack.enter_context(open_slide(region.image))
             digest = sha256(files_of(region.image)[0])[:16]
             view = View(slide, pixel_size(slide, region.mpp, in_batch=True), config.mpp)
+            view, tissue = survey_pixels(view, [*model.stage, model])
             if region.masks and config.nucleus_grades:
                 nuclei = _from_masks(region.masks, view)
             else:
-                nuclei = _cached_nuclei(view, digest, model.stage)
+                nuclei = _cached_nuclei(view, tissue, digest, model.stage)
             room -= slide.size[0] * slide.size[1]
             held = slide if isinstance(slide, PlainImage) and room > 0 else None
             if held:
                 stack.pop_all()  # it stays open, and is not decoded again
         size, label = view.pixel_size, numbers[region.label.casefold()]
         chosen = choose_nuclei(nuclei, size[:2], config.nucleus_grades, config.selection)
-        fields.append(Field(region, label, digest, size, chosen, len(nuclei), held))
+        normalisation = config.seen(view).normalisation
+        fields.append(Field(region, label, digest, size, normalisation, chosen, len(nuclei), held))
         progress("finding nuclei", len(fields), len(regions))
     return fields
 
 
-def _cached_nuclei(view: View, digest: str, stage: Stage) -> pd.DataFrame:
+def _cached_nuclei(view: View, tissue: Tissue, digest: str, stage: Stage) -> pd.DataFrame:
     key = (__version__, digest, view.pixel_size[:2], [part.sha256 for part in stage if part])
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path = home / "pathcli" / f"{short_hash(repr(key))}.parquet"
     with suppress(OSError, ValueError):
         return pd.read_parquet(path)
-    nuclei = stage.measure(view, find_tissue(view))
+    nuclei = stage.measure(view, tissue)
     with suppress(OSError), replacing(path) as temporary:  # a read-only home costs only time
         nuclei.to_parquet(temporary)
     return nuclei

@@ -76,6 +76,7 @@ def run_model(
     rename: Mapping[str, str],
     stage: "Stage",
     threshold: float,
+    outlines: bool,
     progress: Progress,
 ) -> tuple[list[str], list[pd.DataFrame]]:
     from pathcli.evaluation.validation import predict  # predictions from files need no torch
@@ -89,7 +90,7 @@ def run_model(
     found: list[pd.DataFrame] = []
     progress("scoring", 0, len(examples))
     for example in examples:
-        found.append(rename_classes(predict(example, stage, threshold), rename))
+        found.append(rename_classes(predict(example, stage, threshold, outlines), rename))
         progress("scoring", len(found), len(examples))
     return classes, found
 

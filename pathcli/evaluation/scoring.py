@@ -18,6 +18,11 @@ PROTOCOLS: dict[str, Callable[[Points, Points, float], Pairs]] = {
 }
 
 
+def pair(example: Example, found: pd.DataFrame, protocol: str) -> Pairs:
+    truths, calls = (points_of(own) * example.pixel_size[:2] for own in (example.nuclei, found))
+    return PROTOCOLS[protocol](truths, calls, RADIUS_UM)
+
+
 def count(
     example: Example, found: pd.DataFrame, classes: Sequence[str], protocol: str
 ) -> metrics.Counts:
@@ -25,11 +30,7 @@ def count(
         metrics.class_indices(allowed_classes(table, classes, example.labels))
         for table in (example.nuclei, found)
     )
-    to_um = (example.pixel_size.x, example.pixel_size.y)
-    pairs = PROTOCOLS[protocol](
-        points_of(example.nuclei) * to_um, points_of(found) * to_um, RADIUS_UM
-    )
-    return metrics.confusion(truths, calls, pairs, len(classes))
+    return metrics.confusion(truths, calls, pair(example, found, protocol), len(classes))
 
 
 def overlap(example: Example, found: pd.DataFrame) -> metrics.Scores:

@@ -6,22 +6,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pathcli.datasets.examples import Example
+from pathcli.datasets.examples import Example, has_outlines
 from pathcli.evaluation import metrics
 from pathcli.evaluation.scoring import count, overlap
 from pathcli.inference.predictor import Predictor
 from pathcli.inference.stage import Stage
 from pathcli.slides.opening import open_slide
 from pathcli.slides.view import View
-from pathcli.survey.tissue import find_tissue
+from pathcli.survey.survey import survey_pixels
 
 THRESHOLDS = np.arange(20, 81, 2) / 100
 
 
-def predict(example: Example, stage: Stage, threshold: float) -> pd.DataFrame:
+def predict(
+    example: Example, stage: Stage, threshold: float, outlines: bool = False
+) -> pd.DataFrame:
     with open_slide(example.image) as slide:
         view = View(slide, example.pixel_size, stage.detector.config.mpp)
-        tables = stage.run(view, find_tissue(view), threshold)
+        tables = stage.run(*survey_pixels(view, stage), threshold, outlines)
         return pd.concat(tables, ignore_index=True)
 
 
@@ -51,7 +53,9 @@ def validate(
         scores[name] = metrics.summarise(
             sweep[best], classes, metrics.labelled_classes(sweep[best])
         )
-        if model.draws_outlines:
-            overlaps = np.stack([overlap(*pair) for pair in kept(name, threshold)])
+        if model.draws_outlines and all(map(has_outlines, sets[name])):
+            # Drawn anew, since nuclei under the threshold would have cut their neighbours.
+            drawn = ((own, predict(own, Stage(model), threshold, True)) for own in sets[name])
+            overlaps = np.stack([overlap(*pair) for pair in drawn])
             scores[name] |= metrics.summarise_outlines(overlaps.sum(axis=0))
     return threshold, scores

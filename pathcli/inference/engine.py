@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pathcli.errors import ModelError
 from pathcli.inference.devices import GPU_STREAMS, running_on
-from pathcli.inference.predictor import Found, Predictor
+from pathcli.inference.predictor import Found, Predictor, Wanted
 from pathcli.nuclei.table import Points
 from pathcli.runtime.allocator import release_free_memory
 from pathcli.runtime.threads import map_ahead, network_threads, usable_cores
@@ -26,7 +26,11 @@ GPU_TILE_BYTES, MOST_GPU_BATCH = 400e6, 32
 
 
 def run_tiles(
-    view: View, tiles: Sequence[Tile], model: Predictor, given: Iterator[Points] | None = None
+    view: View,
+    tiles: Sequence[Tile],
+    model: Predictor,
+    wanted: Wanted,
+    given: Iterator[Points] | None = None,
 ) -> Generator[Found, None, None]:
     """What the model finds in each tile, or makes of its `given` points, in the tiles' order."""
     cores = network_threads()
@@ -48,7 +52,7 @@ def run_tiles(
             part = slice(len(found), len(found) + batch_size)
             try:
                 with running_on(model.device):
-                    found += model.predict(np.stack(images[part]), points and points[part])
+                    found += model.predict(np.stack(images[part]), points and points[part], wanted)
             except torch.OutOfMemoryError as error:
                 if len(images[part]) == 1:
                     raise ModelError(

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from pathcli.inference.model import LoadPart, ModelConfig
-from pathcli.inference.predictor import Found, Predictor
+from pathcli.inference.predictor import Found, Predictor, Wanted
 from pathcli.nets.micronet import STRIDE_PX, MicroNet, MicroNetConfig
 from pathcli.nuclei import outlines
 from pathcli.nuclei.table import Points
@@ -35,13 +35,15 @@ class MicroNetModel(Predictor):
         config = MicroNetModelConfig.model_validate(fields)
         return cls(config, MicroNet(config.network, len(config.classes)))
 
-    def nothing(self) -> Found:
-        found = super().nothing()
-        return found._replace(rays=np.empty((0, outlines.RAYS)), stains=np.empty((0, 2)))
+    def nothing(self, wanted: Wanted) -> Found:
+        return super().nothing(Wanted(outlines=True))  # its classes rest on them
 
     @torch.inference_mode()
-    def predict(self, images: NDArray[np.uint8], given: Sequence[Points] | None) -> list[Found]:
-        return [self._segment(image, given[n] if given else None) for n, image in enumerate(images)]
+    def predict(
+        self, images: NDArray[np.uint8], given: Sequence[Points] | None, wanted: Wanted
+    ) -> list[Found]:
+        found = [self._segment(own, given[n] if given else None) for n, own in enumerate(images)]
+        return found if given else [own.only(own.scores >= wanted.threshold) for own in found]
 
     def _segment(self, pixels: NDArray[np.uint8], seeds: Points | None) -> Found:
         output = self.net.segment(self._on_device(pixels))

@@ -15,8 +15,10 @@ from pydantic import BaseModel, Field, model_validator
 from pathcli.errors import ModelError
 from pathcli.nuclei.table import Colour
 from pathcli.runtime.files import write_bytes, write_json
+from pathcli.slides.normalisation import Method
+from pathcli.slides.view import View
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG, WEIGHTS, RECIPE, CARD = "config.json", "model.safetensors", "recipe.toml", "README.md"
 
 Byte = Annotated[int, Field(ge=0, le=255)]
@@ -25,19 +27,24 @@ Byte = Annotated[int, Field(ge=0, le=255)]
 class ModelConfig(BaseModel, frozen=True, allow_inf_nan=False):
     """What every config.json holds."""
 
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     architecture: Literal["pgt", "micronet", "ivit"] = "pgt"
     classes: list[str] = Field(min_length=1)
     colors: list[tuple[Byte, Byte, Byte]]
     mpp: float = Field(ge=0.05, le=2)
     threshold: float = Field(ge=0, le=1)
     weights_sha256: str | None = None  # set when it is saved; version 1 has none
+    normalisation: Method = "none"  # versions 1 and 2 name none
 
     @model_validator(mode="after")
     def _check_classes(self) -> Self:
         if not len(self.classes) == len(set(self.classes)) == len(self.colors):
             raise ValueError("each class needs a name of its own and one colour")
         return self
+
+    def seen(self, view: View) -> View:
+        """The slide as the model's training images were seen."""
+        return (view.as_scanned() if self.normalisation == "none" else view).at(self.mpp)
 
     @property
     def grades(self) -> dict[str, int]:

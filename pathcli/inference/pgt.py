@@ -1,4 +1,4 @@
-"""PGT as a predictor: a point, a class and a tumour probability for each nucleus."""
+"""PGT as a predictor: a point, a class, a tumour probability and an outline for each nucleus."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from pydantic import Field, NegativeFloat, PositiveFloat
 
 from pathcli.inference.model import LoadPart, ModelConfig
-from pathcli.inference.predictor import Found, Predictor
+from pathcli.inference.predictor import Found, Predictor, Wanted
 from pathcli.nets.pgt import int8
 from pathcli.nets.pgt.config import PGTConfig
 from pathcli.nets.pgt.model import PGT
+from pathcli.nuclei import outlines
 from pathcli.nuclei.table import Points
 
 OWN_NUCLEUS_UM = 3.0  # a proposal this near a given point is the same nucleus
@@ -40,7 +41,6 @@ class PGTModel(Predictor):
     net: PGT
 
     description = "a PGT"
-    draws_outlines = False
     margin_um = 8.0
 
     @classmethod
@@ -55,18 +55,24 @@ class PGTModel(Predictor):
     def size_step_px(self) -> int:
         return self.config.network.size_step_px
 
+    @property
+    def draws_outlines(self) -> bool:
+        return self.net.outliner is not None
+
     @cached_property
     def optimised(self) -> Self:
         if self.device.type == "cpu" and self.config.input_ranges and int8.is_available():
             return replace(self, net=int8.quantised(self.net, self.config.input_ranges))
         return self
 
-    def nothing(self) -> Found:
+    def nothing(self, wanted: Wanted) -> Found:
         tumour = np.empty(0) if self.config.predicts_tumour else None
-        return super().nothing()._replace(tumour=tumour)
+        return super().nothing(wanted)._replace(tumour=tumour)
 
     @torch.inference_mode()
-    def predict(self, images: NDArray[np.uint8], given: Sequence[Points] | None) -> list[Found]:
+    def predict(
+        self, images: NDArray[np.uint8], given: Sequence[Points] | None, wanted: Wanted
+    ) -> list[Found]:
         net, config = self.net, self.config
         features = net.encode(self._on_device(images))
         queries = net.propose(features)
@@ -85,4 +91,23 @@ class PGTModel(Predictor):
         )
         self.check_finite(features.centre_logits, *columns)
         arrays = [column.cpu().numpy() for column in columns[: 3 + config.predicts_tumour]]
-        return [Found(*(x[index, : len(own)] for x in arrays)) for index, own in enumerate(queries)]
+
+        def of_image(index: int) -> Found:
+            found = Found(*(x[index, : len(queries[index])] for x in arrays))
+            if given:  # they stay where they were given, and their outlines go round that
+                rows = np.arange(len(given[index]))
+                found = found.only(rows)._replace(points=given[index])
+            else:
+                found = found.only(rows := np.flatnonzero(found.scores >= wanted.threshold))
+            if not wanted.outlines:
+                return found
+            points = torch.from_numpy(found.points).to(out.points)
+            self.check_finite(
+                lengths := net.outline(features, index, out.queries[index, rows], points)
+            )
+            shortest = outlines.SHORTEST_UM / config.mpp
+            rays = outlines.parted(lengths.cpu().numpy(), found.points, shortest)
+            stains = outlines.stain_densities(images[index], found.points, rays)
+            return found._replace(rays=rays, stains=stains)
+
+        return [of_image(index) for index in range(len(images))]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pathcli.inference.model import Model
-from pathcli.nuclei.outlines import Floats
+from pathcli.nuclei.outlines import RAYS, Floats
 from pathcli.nuclei.table import Points
 
 
@@ -33,9 +33,15 @@ class Found(NamedTuple):
         return {name: column for name, column in self._asdict().items() if column is not None}
 
 
+class Wanted(NamedTuple):
+    """What is asked of a model, so that it spends no time on the rest."""
+
+    threshold: float = 0.0  # the least score of a nucleus that is found, not given
+    outlines: bool = False  # only of a model that draws them
+
+
 class Predictor(Model):
     description = "a model of nuclei, such as pgt-compact"
-    draws_outlines: ClassVar[bool]
     margin_um: ClassVar[float]  # of context around a tile, so that its nuclei are seen whole
 
     @property
@@ -43,13 +49,22 @@ class Predictor(Model):
     def size_step_px(self) -> int:
         """A tile's sides are multiples of this."""
 
+    @property
     @abstractmethod
-    def predict(self, images: NDArray[np.uint8], given: Sequence[Points] | None) -> list[Found]:
-        """Each image's nuclei, however weak. Rows for any given points come first, in order."""
+    def draws_outlines(self) -> bool: ...
 
-    def nothing(self) -> Found:
+    @abstractmethod
+    def predict(
+        self, images: NDArray[np.uint8], given: Sequence[Points] | None, wanted: Wanted
+    ) -> list[Found]:
+        """Each image's nuclei, or a row for each of its given points, in order."""
+
+    def nothing(self, wanted: Wanted) -> Found:
         """No nuclei, with the fields that `predict` fills."""
-        return Found(np.empty((0, 2)), np.empty(0), np.empty((0, len(self.config.classes))))
+        found = Found(np.empty((0, 2)), np.empty(0), np.empty((0, len(self.config.classes))))
+        if wanted.outlines:
+            return found._replace(rays=np.empty((0, RAYS)), stains=np.empty((0, 2)))
+        return found
 
     @cached_property
     def optimised(self) -> Self:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from pathcli.inference.predictor import Predictor
+from pathcli.inference.predictor import Predictor, Wanted
 from pathcli.inference.tiling import Tables, examine_nuclei, find_nuclei
 from pathcli.nuclei.table import OUTLINE, OUTLINE_COLUMNS, points_of
 from pathcli.slides.tiles import Area
@@ -16,9 +16,10 @@ class Stage(NamedTuple):
     detector: Predictor
     outliner: Predictor | None = None
 
-    def run(self, view: View, area: Area, threshold: float) -> Tables:
-        """All that the stage can tell of an area's nuclei, a table for every few tiles."""
-        with closing(find_nuclei(view, area, self.detector, threshold)) as found:
+    def run(self, view: View, area: Area, threshold: float, outlines: bool) -> Tables:
+        """An area's nuclei, a table for every few tiles."""
+        wanted = Wanted(threshold, outlines and self.outliner is None)
+        with closing(find_nuclei(view, area, self.detector, wanted)) as found:
             if self.outliner is None:
                 yield from found
                 return
@@ -26,10 +27,12 @@ class Stage(NamedTuple):
             nuclei = pd.concat(found, ignore_index=True)
         nuclei = nuclei.drop(columns=OUTLINE_COLUMNS, errors="ignore")
         task = f"{view.slide.path.name}, outlines"
-        with closing(examine_nuclei(view, points_of(nuclei), self.outliner, task)) as outlined:
+        with closing(
+            examine_nuclei(view, points_of(nuclei), self.outliner, task, True)
+        ) as outlined:
             yield from (nuclei.iloc[own.index].join(own[OUTLINE_COLUMNS]) for own in outlined)
 
     def measure(self, view: View, area: Area) -> pd.DataFrame:
         """In one table, without the polygons, which would fill the memory."""
-        with closing(self.run(view, area, self.detector.config.threshold)) as tables:
+        with closing(self.run(view, area, self.detector.config.threshold, True)) as tables:
             return pd.concat((table.drop(columns=OUTLINE) for table in tables), ignore_index=True)

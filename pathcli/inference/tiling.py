@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from pathcli.inference.engine import run_tiles
-from pathcli.inference.predictor import Found, Predictor
-from pathcli.nuclei import outlines
+from pathcli.inference.predictor import Found, Predictor, Wanted
+from pathcli.nuclei.outlines import DIRECTIONS, cut_to, measure
 from pathcli.nuclei.seams import Seams
 from pathcli.nuclei.table import OUTLINE, STAIN_COLUMNS, TUMOUR, Points, make_table
 from pathcli.runtime.journal import Steps
@@ -26,15 +26,15 @@ TILES_PER_TABLE = 16  # a table costs milliseconds, however few its rows
 Tables = Generator[pd.DataFrame, None, None]
 
 
-def find_nuclei(view: View, area: Area, model: Predictor, threshold: float) -> Tables:
+def find_nuclei(view: View, area: Area, model: Predictor, wanted: Wanted) -> Tables:
     """A table for every few tiles, after an empty one that gives the columns."""
-    view = view.at(model.config.mpp)
+    view = model.config.seen(view)
     tiles = _grid(view, model).touching(area)
     seams = Seams(SAME_NUCLEUS_UM / view.mpp)
 
     def work(rest: Sequence[Tile]) -> Steps:
-        with closing(run_tiles(view, rest, model)) as results:
-            yield from (found.only(found.scores >= threshold).arrays() for found in results)
+        with closing(run_tiles(view, rest, model, wanted)) as results:
+            yield from (found.arrays() for found in results)
 
     def claimed(tile: Tile, found: Found) -> Found:
         points = found.points + tile.box[:2]
@@ -43,15 +43,17 @@ def find_nuclei(view: View, area: Area, model: Predictor, threshold: float) -> T
         points = _on_slide(points * view.scale, view).round(2)
         return found._replace(points=points).only(keep & area.contains(points))
 
-    yield _tabulate(model.nothing(), view, model)
+    yield _tabulate(model.nothing(wanted), view, model)
     with closing(view.journal.steps(view.slide.path.name, tiles, work)) as steps:
         kept = (claimed(tile, Found(**own)) for tile, own in zip(tiles, steps, strict=True))
         yield from (_tabulate(found, view, model) for found in _gathered(kept))
 
 
-def examine_nuclei(view: View, points: Points, model: Predictor, task: str) -> Tables:
+def examine_nuclei(
+    view: View, points: Points, model: Predictor, task: str, outlines: bool = False
+) -> Tables:
     """The same tables for given points, in slide pixels. The index is the point's number."""
-    view = view.at(model.config.mpp)
+    view, wanted = model.config.seen(view), Wanted(outlines=outlines)
     points = _on_slide(points, view)
     placed = points / view.scale
     tree = KDTree(placed, balanced_tree=False)
@@ -72,11 +74,11 @@ def examine_nuclei(view: View, points: Points, model: Predictor, task: str) -> T
 
     def work(rest: Sequence[tuple[Tile, NDArray[np.intp], bool]]) -> Steps:
         tiles = [tile for tile, _, _ in rest]
-        with closing(run_tiles(view, tiles, model, starmap(given, rest))) as results:
+        with closing(run_tiles(view, tiles, model, wanted, starmap(given, rest))) as results:
             for (_, rows, _), found in zip(rest, results, strict=True):
                 yield found.only(np.arange(len(rows))).arrays()
 
-    yield _tabulate(model.nothing(), view, model)
+    yield _tabulate(model.nothing(wanted), view, model)
     waiting = np.concatenate([np.empty(0, np.intp), *(rows for _, rows, _ in passes)])
     with closing(view.journal.steps(task, passes, work)) as steps:
         for found in _gathered(Found(**own) for own in steps):
@@ -94,12 +96,14 @@ def _outline_columns(found: Found, view: View) -> dict[str, NDArray[np.generic]]
     if found.rays is None or found.stains is None:
         return {}
     corners = np.array([(0, 0), view.size], float)
-    rays = outlines.cut_to(found.rays, found.points / view.scale, corners)
-    spokes = rays[..., None] * outlines.DIRECTIONS * view.scale
-    sizes = outlines.measure(spokes * view.pixel_size[:2])
+    rays = cut_to(found.rays, found.points / view.scale, corners)
+    spokes = rays[..., None] * DIRECTIONS * view.scale
+    sizes = measure(spokes * view.pixel_size[:2])
+    # Measured against the glass, but at the strength that the slide really has.
+    stains = found.stains / (view.normalisation.stain_gains[:2] if view.normalisation else 1)
     return {
         **{name: values.round(2).clip(0.01) for name, values in sizes.items()},
-        **dict(zip(STAIN_COLUMNS, found.stains.T.astype(float).round(4), strict=True)),
+        **dict(zip(STAIN_COLUMNS, stains.T.astype(float).round(4), strict=True)),
         OUTLINE: shapely.polygons((found.points[:, None] + spokes).round(2)),
     }
 

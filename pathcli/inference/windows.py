@@ -54,7 +54,7 @@ def weigh(
 
     Windows count by their number of nuclei, so a region of any size is read the same way.
     """
-    selection, view = model.config.selection, view.at(model.config.mpp)
+    selection, view = model.config.selection, model.config.seen(view)
     logits, attention = np.zeros(len(model.config.classes)), np.zeros(len(chosen))
     windows = in_windows(points_of(chosen), selection.window_um) if len(chosen) else []
 

@@ -11,6 +11,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from pathcli.nuclei.table import Points
+from pathcli.slides.normalisation import STAINS
 
 RAYS = 32
 _ANGLES = np.arange(RAYS) * 2 * np.pi / RAYS
@@ -22,8 +23,6 @@ LEVEL = 0.4  # of its peak; under a half, because the weight on gaps makes the m
 FAINTEST = 0.1  # a lower level would follow the background
 UNSEEN_UM = 2.25  # the radius of a seed at which the map shows nothing
 GAP_REACH = 1.4  # a gap counts up to this many times the distance half-way to a neighbour
-# Optical densities of haematoxylin, eosin and a residual (Ruifrok and Johnston, 2001).
-STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 
 Floats = NDArray[np.floating]
 
@@ -81,6 +80,27 @@ def _half_way(centres: Points) -> Floats:
     closing = offsets @ DIRECTIONS.T
     squares = (offsets**2).sum(axis=-1, keepdims=True)
     return np.where(closing > 1e-6, squares / 2 / closing.clip(1e-6), np.inf).min(axis=1)
+
+
+def parted(lengths: Floats, centres: Points, shortest: float) -> Floats:
+    """Draws back the rays that end inside another outline. Neighbours give way alike."""
+    lengths, reach = lengths.astype(np.float32), lengths.max(axis=1, initial=0)
+    pairs = KDTree(centres).query_pairs(2 * reach.max(initial=0), output_type="ndarray")
+    own, other = np.concatenate([pairs, pairs[:, ::-1]]).T
+    apart = (centres[own] - centres[other]) @ (1, 1j)  # as complex numbers, for their angles
+    near = np.abs(apart) < reach[own] + reach[other]
+    own, other, apart = own[near], other[near], apart[near].astype(np.complex64)
+    turns = np.exp(1j * _ANGLES).astype(np.complex64)
+    row, ray = np.nonzero(np.abs(apart[:, None] + lengths[own] * turns) < reach[other, None])
+    own, other, apart = own[row], other[row], apart[row]
+    for share in (0.5, 0.6, 0.8, 1, 1, 1):  # a slanting ray must go back farther than it is deep
+        tips = apart + lengths[own, ray] * turns[ray]
+        before, beyond = np.divmod(np.angle(tips) * (RAYS / 2 / np.pi), 1)
+        first, second = (lengths[other, (before.astype(int) + step) % RAYS] for step in (0, 1))
+        depth = first + beyond * (second - first) - np.abs(tips)
+        own, other, apart, ray, depth = (x[depth > 0] for x in (own, other, apart, ray, depth))
+        np.minimum.at(lengths, (own, ray), lengths[own, ray] - share * depth)
+    return lengths.clip(shortest)
 
 
 def cut_to(lengths: Floats, centres: Points, corners: Floats) -> Floats:

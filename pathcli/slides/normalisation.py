@@ -1,6 +1,6 @@
 """Undoing a slide's lamp, exposure and strength of staining."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 UNMIXING = np.linalg.inv(STAINS).astype(np.float32)
 LEAST_AMOUNT = -0.25  # ink and black fill unmix to less, and would change colour if that grew
+BAND_PIXELS = 32_768  # which stay in the processor's cache
+
+Method = Literal["none", "white-and-stain"]  # as a model's folder names it
 
 
 class Normalisation(NamedTuple):
@@ -17,11 +20,14 @@ class Normalisation(NamedTuple):
 
     def __call__(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Each pixel by itself, so that a result cannot depend on where tiles fall."""
-        density = self.density(pixels)
+        out, rows = np.empty(pixels.shape, np.uint8), 1 + BAND_PIXELS // pixels.shape[1]
         added = (np.subtract(self.stain_gains, 1)[:, None] * STAINS).astype(np.float32)
-        density += (density @ UNMIXING).clip(LEAST_AMOUNT) @ added
-        light = np.exp(np.float32(np.log(256)) - density, out=density)
-        return (light - 0.5).clip(0, 255).astype(np.uint8).reshape(pixels.shape)
+        for top in range(0, len(pixels), rows):
+            density = self.density(pixels[top : top + rows])
+            density += (density @ UNMIXING).clip(LEAST_AMOUNT) @ added
+            light = np.exp(np.float32(np.log(256)) - density, out=density) - 0.5
+            out[top : top + rows] = light.clip(0, 255).reshape(-1, *pixels.shape[1:])
+        return out
 
     def density(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         """(N, 3) optical densities, against the glass."""

@@ -13,6 +13,7 @@ from PIL import Image
 
 from pathcli.runtime.journal import NO_JOURNAL, Journal, Steps
 from pathcli.runtime.threads import map_ahead, usable_cores
+from pathcli.slides.normalisation import Normalisation
 from pathcli.slides.pixel_size import PixelSize
 from pathcli.slides.slide import GLASS, Slide
 
@@ -48,6 +49,7 @@ class View:
     pixel_size: PixelSize
     mpp: float
     journal: Journal = NO_JOURNAL
+    normalisation: Normalisation | None = None  # of every pixel that is read
 
     @cached_property
     def size(self) -> tuple[int, int]:
@@ -83,6 +85,9 @@ class View:
         size = self.pixel_size
         return replace(self, pixel_size=size._replace(x=size.x * factor, y=size.y * factor))
 
+    def as_scanned(self) -> "View":
+        return replace(self, normalisation=None)
+
     def without_journal(self) -> "View":
         return replace(self, journal=NO_JOURNAL)
 
@@ -95,11 +100,15 @@ class View:
             min(box.bottom, self.height),
         )
         if inside == box:
-            return np.asarray(self._resample(box))
-        out = Image.new("RGB", box.size, GLASS)
-        if min(inside.size) > 0:
-            out.paste(self._resample(inside), (inside.left - box.left, inside.top - box.top))
-        return np.asarray(out)
+            image = self._resample(box)
+        else:
+            image = Image.new("RGB", box.size, GLASS)
+            if min(inside.size) > 0:
+                image.paste(self._resample(inside), (inside.left - box.left, inside.top - box.top))
+        return self.normalised(np.asarray(image))
+
+    def normalised(self, scanned: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        return self.normalisation(scanned) if self.normalisation else scanned
 
     def whole(self) -> NDArray[np.uint8]:
         return self.read_large(Box(0, 0, *self.size))

@@ -1,15 +1,18 @@
 """Estimating a slide's normalisation, from its overview and a fixed sample of places."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
 from pathcli.slides.normalisation import UNMIXING, Normalisation
-from pathcli.slides.tissue import MASK_MPP, stained, thinned
 from pathcli.slides.view import Box, View
+from pathcli.survey.tissue import MASK_MPP, read_overview, stained, thinned
 
 SAMPLE_MPP = 1.0  # parts nuclei, yet hardly changes with focus or noise
 PLACE_UM, PLACES = 128, 24
+LEAST_TISSUE_UM2 = 1000
 BRIGHTEST = 99.5  # the percentile that is taken for glass
 DIMMEST_WHITE = 56  # an exposure of under a quarter is no bright field
 # For each stain: a place's strength is this percentile of its pixels' amounts.
@@ -21,8 +24,13 @@ GAINS = (0.3, 3.0)  # more would raise bare stroma or fat to the look of nuclei
 Pixels = NDArray[np.uint8]
 
 
-def estimate_normalisation(view: View, overview: Pixels) -> Normalisation:
-    """From the slide as it was scanned, and all of it at `MASK_MPP`."""
+def normalise(view: View, overview: Pixels | None = None) -> View:
+    """`overview` is that of `read_overview`, if it has been read."""
+    overview = read_overview(view) if overview is None else overview
+    return replace(view, normalisation=_estimate(view, overview))
+
+
+def _estimate(view: View, overview: Pixels) -> Normalisation:
     glass = _white([thinned(overview)])
     fine = view.at(SAMPLE_MPP)
     places = [fine.read(box) for box in _places(fine, stained(overview, 255 / glass))]
@@ -58,9 +66,10 @@ def _places(fine: View, tissue: NDArray[np.bool_]) -> list[Box]:
     counts = (size * SAMPLE_MPP / PLACE_UM).round().clip(1).astype(int)
     starts = [np.arange(n) * side // n for n, side in zip(counts[::-1], tissue.shape, strict=True)]
     amounts = np.add.reduceat(np.add.reduceat(tissue, starts[0], 0, np.uint8), starts[1], 1, int)
-    if amounts.sum() * MASK_MPP**2 < 1000:
+    if amounts.sum() * MASK_MPP**2 < LEAST_TISSUE_UM2:
         return []
     shares = (np.arange(PLACES) + 0.5) / PLACES
     chosen = np.unique(amounts.cumsum().searchsorted(shares * amounts.sum()))
     cells = np.column_stack(np.divmod(chosen, counts[0])[::-1])
-    return [Box(*own) for own in (np.hstack([cells, cells + 1]) * [*size, *size] // [*counts, *counts]).tolist()]
+    corners = np.stack([cells, cells + 1], axis=1) * size // counts
+    return [Box(*own) for own in corners.reshape(-1, 4).tolist()]

@@ -1,7 +1,7 @@
-"""Opening an input, and deciding its pixel size and the area to analyse."""
+"""Opening an input, and deciding its pixel size, its normalisation and the area to analyse."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,14 +13,15 @@ import shapely
 from numpy.typing import NDArray
 
 from pathcli.formats.annotations import Annotation, read_annotations, roi_file, whole_image
-from pathcli.inference.model import ModelConfig
+from pathcli.inference.model import Model
 from pathcli.nuclei.table import Points
 from pathcli.runtime.journal import Journal
 from pathcli.slides.opening import open_slide
 from pathcli.slides.pixel_size import pixel_size
 from pathcli.slides.view import View
+from pathcli.survey.normalisation import normalise
 from pathcli.survey.pixel_size import estimate_pixel_size
-from pathcli.survey.tissue import Tissue, find_tissue
+from pathcli.survey.tissue import Tissue, find_tissue, read_overview
 
 NUDGE_PX = (1e-4, 1.7e-4)  # a nucleus on the border of two annotations belongs to one
 
@@ -71,21 +72,34 @@ class Survey:
         return {"tissue_mm2": round(self.area.area_mm2, 6), "area_source": self.area_source}
 
     def provenance(self) -> dict[str, Any]:
+        normalisation = self.view.normalisation
         return {
             "mpp": self.view.pixel_size.mpp,
             "mpp_source": self.view.pixel_size.source,
             "bounds_offset": list(self.view.slide.offset),
             "icc_profile": "ignored",
+            "normalisation": normalisation
+            and {k: list(v) for k, v in normalisation._asdict().items()},
         }
 
 
+def survey_pixels(scanned: View, models: Iterable[Model | None]) -> tuple[View, Tissue]:
+    """The view, normalised if any model expects that, and the tissue as the first one sees it."""
+    configs, overview = [model.config for model in models if model], read_overview(scanned)
+    wanted = any(config.normalisation != "none" for config in configs)
+    view = normalise(scanned, overview) if wanted else scanned
+    return view, find_tissue(configs[0].seen(view), overview)
+
+
 @contextmanager
-def open_survey(input: Input, config: ModelConfig, journal: Journal) -> Iterator[Survey]:
-    """`config` is that of the model which will look at the slide."""
+def open_survey(input: Input, models: Sequence[Model | None], journal: Journal) -> Iterator[Survey]:
+    """`models` are those that will look at the slide, the detector first."""
+    assert models[0]
     with open_slide(input.slide) as slide:
         size = pixel_size(slide, input.mpp, in_batch=input.in_batch, estimate=estimate_pixel_size)
-        view, annotations = View(slide, size, config.mpp, journal), input.annotations(slide.size)
-        tissue = find_tissue(view)  # whatever the area, since it refuses what is not H&E
+        annotations = input.annotations(slide.size)
+        # The tissue is found whatever the area, since that refuses what is not H&E.
+        view, tissue = survey_pixels(View(slide, size, models[0].config.mpp, journal), models)
         source = "roi" if annotations else "mask" if input.mask else "image"
         drawn = AnnotatedArea(annotations or whole_image(slide.size), view)
         yield Survey(

@@ -24,7 +24,7 @@ Mask = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class Tissue:
-    thumbnail: NDArray[np.uint8]
+    thumbnail: NDArray[np.uint8]  # as it was scanned
     mask: Mask  # a pixel wider all round than the measured area, for nuclei on the edge
     scale: NDArray[np.float64]  # slide pixels per mask pixel, x and y
     area_mm2: float
@@ -49,17 +49,25 @@ class Tissue:
         return [(line[:, ::-1] - 0.5) * cell for line in find_contours(np.pad(coarse, 1), 0.5)]
 
 
-def find_tissue(view: View) -> Tissue:
-    overview, path = view.at(MASK_MPP), view.slide.path
+def read_overview(view: View) -> NDArray[np.uint8]:
+    """The whole slide, as it was scanned."""
+    overview, path = view.at(MASK_MPP).as_scanned(), view.slide.path
     if overview.width * overview.height * MASK_MPP**2 > MAX_SLIDE_MM2 * 1e6:
         raise InputError(f"{path} is past the limit of {MAX_SLIDE_MM2:,} mm²; check its pixel size")
-    thumbnail = overview.whole()
-    found = stained(thumbnail)
-    if (gain := _white_balance(thumbnail)) is not None:
-        found |= stained(thumbnail, gain)
+    return overview.whole()
+
+
+def find_tissue(view: View, thumbnail: NDArray[np.uint8] | None = None) -> Tissue:
+    """`thumbnail` is that of `read_overview`, if it has been read."""
+    overview, path = view.at(MASK_MPP), view.slide.path
+    thumbnail = read_overview(view) if thumbnail is None else thumbnail
+    seen = view.normalised(thumbnail)
+    found = stained(seen)
+    if (gain := _white_balance(seen)) is not None:
+        found |= stained(seen, gain)
     if not found.any() and _is_greyscale(thinned(thumbnail)):
         raise InputError(f"{path} is a greyscale picture; pathcli needs H&E in colour")
-    if _is_dark_field(thinned(thumbnail)):
+    if _is_dark_field(thinned(thumbnail)) and _is_dark_field(thinned(seen)):
         raise InputError(
             f"{path} is too dark for H&E, as fluorescence is; pathcli needs bright-field RGB"
         )

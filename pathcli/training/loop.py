@@ -122,7 +122,9 @@ class Trainer(Generic[Net]):
             group["lr"] = group["peak_lr"] * min((step + 1) / warm_up, 1 - step / task.steps)
 
         batch = tuple(tensor.to(self.device, non_blocking=True) for tensor in batch)
-        with torch.autocast(self.device.type, self.half, enabled=self.on_gpu or _cpu_has_bfloat16()):
+        with torch.autocast(
+            self.device.type, self.half, enabled=self.on_gpu or _cpu_has_bfloat16()
+        ):
             terms = task.losses(net, batch, step)
         losses = torch.stack(list(terms.values()))
         if not losses.isfinite().all():

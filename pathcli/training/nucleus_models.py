@@ -20,15 +20,17 @@ from pathcli.datasets.examples import (
 )
 from pathcli.datasets.layouts import find_layout
 from pathcli.errors import InputError, UsageError
-from pathcli.evaluation.validation import validate
+from pathcli.evaluation.validation import predict, validate
 from pathcli.inference.micronet import MicroNetModel, MicroNetModelConfig
 from pathcli.inference.model import Model
 from pathcli.inference.pgt import PGTModel, PGTModelConfig
 from pathcli.inference.predictor import Predictor
+from pathcli.inference.stage import Stage
 from pathcli.nets.micronet import MicroNet, MicroNetConfig
 from pathcli.nets.pgt.config import SIZES
 from pathcli.nets.pgt.model import PGT
 from pathcli.runtime.progress import Progress
+from pathcli.survey.normalisation import normalise
 from pathcli.training.card import nucleus_card
 from pathcli.training.loop import Row, Task, Trainer
 from pathcli.training.model_folder import (
@@ -38,6 +40,7 @@ from pathcli.training.model_folder import (
     load_parent,
     write_history,
 )
+from pathcli.training.offsets import fit_class_offsets, fit_tumour_offset
 from pathcli.training.pruning import pruned, thinner
 from pathcli.training.recipe import MicroNetRecipe, PGTRecipe, Recipe
 from pathcli.training.tasks.micronet import MicroNetTask
@@ -65,7 +68,7 @@ def train_pgt(
     examples = list(chain(*training.values()))
     if not sizes.outline_reach_px and any(len(e.nuclei) and has_outlines(e) for e in examples):
         sizes = replace(sizes, outline_reach_px=round(LONGEST_RAY_UM / settled["mpp"]))
-    if strange := set(recipe.class_offsets) - set(settled["classes"]):
+    if strange := set(recipe.class_offsets or ()) - set(settled["classes"]):
         raise UsageError(f"class_offsets names {', '.join(sorted(strange))}, which is no class")
     crop_px = -(-recipe.crop_px // sizes.size_step_px) * sizes.size_step_px
     recipe = recipe.model_copy(update=settled | {"crop_px": crop_px})
@@ -73,9 +76,9 @@ def train_pgt(
         network=sizes,
         colors=choose_colours(recipe.classes, parent),
         threshold=0.5,
-        predicts_tumour=any(e.nuclei["tumour"].notna().any() for e in chain(*training.values())),
-        class_offsets=recipe.class_offsets,
-        tumour_offset=recipe.tumour_offset,
+        predicts_tumour=any(e.nuclei["tumour"].notna().any() for e in examples),
+        class_offsets=recipe.class_offsets or {},
+        tumour_offset=recipe.tumour_offset or 0,
         **settled,
     )
     task = PGTTask(recipe, _crops(recipe, training), examples)
@@ -136,10 +139,29 @@ def _fit(
         progress, "training", validation_row, lambda: write_history(folder, trainer.history)
     )
     last = trainer.history[-1]
-    measured = {"threshold": last["threshold"], **task.measure(trainer.average)}
-    kept = replace(model, config=model.config.model_copy(update=measured))
-    card = nucleus_card(kept.config, task.steps, start, training, last["validation"])
-    return finish(folder, kept, task.recipe, card, trainer.history, last["validation"])
+    model = _with(model, threshold=last["threshold"], **task.measure(trainer.average))
+    scores = last["validation"]
+    if isinstance(task.recipe, PGTRecipe):
+        model = _with(model, **_offsets(model, task.recipe, validation))
+        threshold, scores = validate(model, validation)  # as it will be used, in 8 bits too
+        model = _with(model, threshold=threshold)
+    card = nucleus_card(model.config, task.steps, start, training, scores)
+    return finish(folder, model, task.recipe, card, trainer.history, scores)
+
+
+def _with(model: Predictor, **settings: Any) -> Predictor:
+    return replace(model, config=model.config.model_copy(update=settings))
+
+
+def _offsets(model: Predictor, recipe: PGTRecipe, validation: Sets) -> dict[str, Any]:
+    """Those that the recipe leaves open."""
+    stage, config, fitted = Stage(model), model.config, dict[str, Any]()
+    sets = [[(e, predict(e, stage, config.threshold)) for e in own] for own in validation.values()]
+    if recipe.class_offsets is None:
+        fitted["class_offsets"] = fit_class_offsets(sets, config.classes)
+    if recipe.tumour_offset is None:
+        fitted["tumour_offset"] = fit_tumour_offset(sets)
+    return fitted
 
 
 def _inherit(model: Kind, parent: Kind) -> None:
@@ -150,7 +172,8 @@ def _inherit(model: Kind, parent: Kind) -> None:
 
 
 def _crops(recipe: Recipe, training: Sets) -> Crops:
-    return Crops(recipe.data, list(training.values()), recipe.classes, recipe.mpp)
+    prepare = None if recipe.normalisation == "none" else normalise
+    return Crops(recipe.data, list(training.values()), recipe.classes, recipe.mpp, prepare)
 
 
 def _load_sets(recipe: Recipe) -> tuple[Sets, Sets]:
@@ -187,4 +210,6 @@ def _settle(
         classes = parent.config.classes
     for example in chain(*validation.values()):  # a strange class must fail now, not in an hour
         allowed_classes(example.nuclei, classes, example.labels)
-    return {"classes": classes, "mpp": parent.config.mpp if parent else recipe.mpp}
+    usual = parent.config.normalisation if parent else "white-and-stain"
+    mpp = parent.config.mpp if parent else recipe.mpp
+    return {"classes": classes, "mpp": mpp, "normalisation": recipe.normalisation or usual}

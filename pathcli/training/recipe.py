@@ -18,6 +18,7 @@ from pydantic import (
 from pathcli.datasets.source import Section, Source
 from pathcli.errors import UsageError, describe_invalid
 from pathcli.nuclei.tokens import Selection
+from pathcli.slides.normalisation import Method
 from pathcli.slides.pixel_size import COARSEST_MPP, FINEST_MPP
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Recipe(Section, frozen=True):
     init: str | None = None
     network: dict[str, Any] = Field(default_factory=dict)  # changes to the network's settings
     mpp: float = Field(default=0.25, ge=FINEST_MPP, le=COARSEST_MPP)
+    normalisation: Method | None = None  # by default that of the model it builds on
     classes: list[str] = Field(default_factory=list)
     batch_size: PositiveInt = 4
     learning_rate: PositiveFloat = 1.5e-3
@@ -86,8 +88,8 @@ class PGTRecipe(Recipe, frozen=True):
     odd_weight: float = Field(default=0, ge=0)  # the extra weight of one unlike all its neighbours
     steadying: float = Field(default=0, ge=0, le=1)  # the last share of steps: the consistency loss
     blur_um: float = Field(default=1.25, ge=0, le=5)  # the greatest sigma of a crop's blur
-    class_offsets: dict[str, float] = Field(default_factory=dict)
-    tumour_offset: float = 0.0
+    class_offsets: dict[str, float] | None = None  # unless they are given, both are fitted
+    tumour_offset: float | None = None
 
     def lasting(self, steps: int) -> Self:
         return self.model_copy(update={"steps": self.steps.scaled_to(steps)})

@@ -21,6 +21,7 @@ from pathcli.inference.model import CARD, CONFIG, WEIGHTS
 from pathcli.nets.ivit import IViTConfig
 from pathcli.runtime.files import write_bytes
 from pathcli.runtime.progress import Progress
+from pathcli.survey.normalisation import normalise
 from pathcli.training.card import region_card
 from pathcli.training.folds import ivit_learner, new_trainer
 from pathcli.training.loop import Row, Trainer
@@ -135,6 +136,7 @@ def _starting_model(recipe: IViTRecipe, regions: list[Region], device: torch.dev
         detector=detector.part,
         outliner=stage.outliner.part if stage.outliner else None,
         nucleus_grades=detector.config.grades,
+        normalisation=recipe.normalisation or detector.config.normalisation,
         trained_on="",
         **recipe.model_dump(include=SHARED_WITH_CONFIG),
     )
@@ -150,7 +152,8 @@ def _pretrain(
 ) -> None:
     sets = [load_training_split(source) for source in plan.data]
     classes = class_names(example.nuclei for example in chain(*sets)) or ["nucleus"]
-    task = PatchTask(recipe, plan.steps, Crops(plan.data, sets, classes, recipe.mpp))
+    prepare = None if start.config.normalisation == "none" else normalise
+    task = PatchTask(recipe, plan.steps, Crops(plan.data, sets, classes, recipe.mpp, prepare))
     net = task.network(start.net.cnn).to(start.device)
     trainer = Trainer(net, task, folder / f"patches.{CHECKPOINT}")
     net.load_state_dict(trainer.run(progress, "pre-training").state_dict())

@@ -114,10 +114,10 @@ def test_subtype_skips_too(cohort, crowding, out):
 def test_a_fault_of_any_kind_fails_only_its_slide(cohort, model, monkeypatch):
     find_tissue = survey.find_tissue
 
-    def failing(view):
+    def failing(view, overview):
         if view.slide.path.name == "a.tif":
             raise MemoryError
-        return find_tissue(view)
+        return find_tissue(view, overview)
 
     monkeypatch.setattr(survey, "find_tissue", failing)
     reports = pathcli.detect_to_files("in", model=model)

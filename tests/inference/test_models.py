@@ -59,7 +59,7 @@ def test_an_unknown_name_lists_the_shipped_ones():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 3}, "upgrade"),
+        ({"format_version": 4}, "upgrade"),
         ({"threshold": 7}, "threshold"),
         ({"classes": ["a"]}, "colour"),
         ({"network": {"width": 64}}, "does not fit"),

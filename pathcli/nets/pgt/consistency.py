@@ -1,7 +1,7 @@
 """A loss against answers that change when the picture moves by a few pixels, or blurs.
 
 Patches and windows make Swin see a moved picture differently. The averaged network looks at one, in
-focus, and the learning network is drawn to its answer (a mean teacher: Tarvainen and Valpola, 2017).
+focus, and the learning one is drawn to its answer (a mean teacher: Tarvainen and Valpola, 2017).
 """
 
 from typing import NamedTuple

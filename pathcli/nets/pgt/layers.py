@@ -1,8 +1,15 @@
 """Small pieces that several parts of the network share."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class MLP(nn.Module):
@@ -25,6 +32,17 @@ class AddNorm(nn.Module):
 
     def forward(self, x: Tensor, update: Tensor) -> Tensor:
         return self.norm(x + self.dropout(update))
+
+
+def float32_on_cpu(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For work on queries: in bfloat16, a CPU would compile kernels for each number of them."""
+
+    @wraps(work)
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with torch.autocast("cpu", enabled=False):
+            return work(*args, **kwargs)
+
+    return wrapped
 
 
 def sample_at(feature_map: Tensor, where: Tensor) -> Tensor:

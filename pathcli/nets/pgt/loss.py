@@ -10,13 +10,21 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from pathcli.nets.pgt.consistency import Teacher, consistency_loss
 from pathcli.nets.pgt.model import PGT, Features, Prediction
 from pathcli.nets.pgt.outline import outline_loss
-from pathcli.nets.pgt.consistency import Teacher, consistency_loss
 
 GATE_UM = 3.5  # a query farther than this from a nucleus cannot be its match
 SIGMA_UM = 1.25  # of the Gaussians on the proposal map
-WEIGHTS = {"map": 1.0, "nucleus": 2.0, "point": 0.25, "class": 1.5, "tumour": 0.75, "shift": 1.0, "outline": 6.0}
+WEIGHTS = {
+    "map": 1.0,
+    "nucleus": 2.0,
+    "point": 0.25,
+    "class": 1.5,
+    "tumour": 0.75,
+    "shift": 1.0,
+    "outline": 6.0,
+}
 
 
 class Truth(NamedTuple):
@@ -142,8 +150,8 @@ def _outline_loss(
     pairs = pairs[:, truth.instance[pairs[0], pairs[2]] > 0]
     for image in pairs[0].unique().tolist():
         _, query, nucleus = pairs[:, pairs[0] == image]
-        rays = net.outline(features, found, image, query)
         points, own = found.points[image, query].detach(), truth.instance[image, nucleus]
+        rays = net.outline(features, image, found.queries[image, query], points)
         loss = loss + outline_loss(rays, points, own, masks[image], reach)
     return loss
 

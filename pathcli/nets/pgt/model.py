@@ -11,7 +11,7 @@ from pathcli.nets.pgt.backbone import PromptedSwin
 from pathcli.nets.pgt.config import PATCH_PX, PGTConfig
 from pathcli.nets.pgt.deformable import DecoderLayer, Encoder, Neck, nearest_queries
 from pathcli.nets.pgt.grouping import GroupingClassifier
-from pathcli.nets.pgt.layers import MLP, sample_at
+from pathcli.nets.pgt.layers import MLP, float32_on_cpu, sample_at
 from pathcli.nets.pgt.outline import OutlineHead
 from pathcli.nets.pgt.proposals import ProposalMap, find_peaks
 
@@ -93,8 +93,7 @@ class PGT(nn.Module):
     def propose(self, features: Features) -> list[Tensor]:
         return find_peaks(features.centre_logits, self.config.proposal_stride)
 
-    # In bfloat16 a CPU compiles kernels for each number of queries, which costs more than it saves.
-    @torch.autocast("cpu", enabled=False)
+    @float32_on_cpu
     def decode(self, features: Features, points_by_image: list[Tensor]) -> list[Prediction]:
         """While training, the proposal stage's prediction and every layer's; else the last one."""
         device = features.detail.device
@@ -127,11 +126,10 @@ class PGT(nn.Module):
             points = refined.detach()
         return predictions
 
-    @torch.autocast("cpu", enabled=False)
-    def outline(self, features: Features, found: Prediction, image: int, rows: Tensor) -> Tensor:
+    @float32_on_cpu
+    def outline(self, features: Features, image: int, queries: Tensor, points: Tensor) -> Tensor:
         """(N, RAYS) lengths in pixels, for some of one image's queries."""
         assert self.outliner
-        queries, points = found.queries[image, rows], found.points[image, rows].detach()
         return self.outliner(features.pixels[image], features.detail[image], queries, points)
 
     def _classify(self, stage: int, queries: Tensor, valid: Tensor) -> Tensor:

@@ -41,7 +41,9 @@ class OutlineHead(nn.Module):
         self.out.bias.data = torch.linspace(3, -6, len(SEGMENTS)).repeat(RAYS // PROBES)
         segments = reach_px * SEGMENTS
         self.register_buffer("segments", segments, False)
-        self.register_buffer("pixel_spokes", spokes(PROBES, segments.cumsum(0) - segments / 2), False)
+        self.register_buffer(
+            "pixel_spokes", spokes(PROBES, segments.cumsum(0) - segments / 2), False
+        )
         self.register_buffer("feature_spokes", spokes(PROBES, reach_px * FEATURE_STEPS), False)
 
     def forward(self, pixels: Tensor, detail: Tensor, queries: Tensor, points: Tensor) -> Tensor:
@@ -62,7 +64,9 @@ class OutlineHead(nn.Module):
         return (inside * self.segments).sum(dim=2)
 
 
-def outline_loss(rays: Tensor, points: Tensor, own: Tensor, instances: Tensor, reach: int) -> Tensor:
+def outline_loss(
+    rays: Tensor, points: Tensor, own: Tensor, instances: Tensor, reach: int
+) -> Tensor:
     """The polar IoU loss (Xie et al., PolarMask), summed over the nuclei of one square crop.
 
     `own` holds each one's number in the mask `instances`.

@@ -54,7 +54,7 @@ class MicroNetTask(Task[MicroNet]):
         moved = self._crops.moved_mask(index, self._masks[index], crop, fine)
         cells = [np.s_[y::fine, x::fine] for y in range(fine) for x in range(fine)]
         eroded = erode(moved)
-        inside = np.mean([eroded[cell] for cell in cells], axis=0, dtype=np.float32)
+        inside = np.array([eroded[cell] for cell in cells], np.float32).mean(axis=0)
         instances = np.max([moved[cell] for cell in cells], axis=0)
 
         reach = 2 * round(GAP_UM / self.recipe.mpp) + 1

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from pathcli.datasets.augment import Random, random_crop
 from pathcli.datasets.copy_paste import copy_paste, neighbour_disagreement
-from pathcli.datasets.crops import Crops, Scaled
+from pathcli.datasets.crops import Crops
+from pathcli.datasets.examples import Example, has_outlines, read_instances
 from pathcli.errors import ModelError, first_line
+from pathcli.nets.pgt.consistency import Teacher
 from pathcli.nets.pgt.int8 import measure_ranges
 from pathcli.nets.pgt.loss import Truth, pgt_losses
 from pathcli.nets.pgt.model import PGT
-from pathcli.nets.pgt.consistency import Teacher
 from pathcli.nets.pgt.outline import MASK_ZOOM
-from pathcli.datasets.examples import Example, has_outlines, read_instances
 from pathcli.training.loop import Batch, Task
 from pathcli.training.recipe import PGTRecipe
 
@@ -67,7 +67,15 @@ class PGTTask(Task[PGT]):
         points = crop.points[crop.visible].astype(np.float32)
         weights = 1 + recipe.odd_weight * neighbour_disagreement(points * recipe.mpp, allowed[rows])
         floats = np.array([tumour[rows], weights], np.float32)
-        return crop.pixels, crop.sharp, mask, points, allowed[rows], *floats, instances[crop.visible]
+        return (
+            crop.pixels,
+            crop.sharp,
+            mask,
+            points,
+            allowed[rows],
+            *floats,
+            instances[crop.visible],
+        )
 
     def typical_images(self) -> Iterator[Tensor]:
         """Batches from which to measure the network's activations."""
