@@ -1,7 +1,7 @@
 """Labelled images at a model's pixel size, from which a task draws its crops."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,11 +37,12 @@ class Crops:
         sets: Sequence[Sequence[Example]],
         classes: Sequence[str],
         mpp: float,
+        normalise: Callable[[View], View] | None,
     ) -> None:
         self.examples: list[Scaled] = []
         chances = []
         for source, examples in zip(sources, sets, strict=True):
-            scaled = [_rescale(example, classes, mpp) for example in examples]
+            scaled = [_rescale(example, classes, mpp, normalise) for example in examples]
             areas = np.array([one.image.width * one.image.height for one in scaled])
             # Crowded images teach more, but an empty one still has its say.
             worth = np.sqrt(areas * ([len(one.points) for one in scaled] + areas / 5000))
@@ -57,6 +58,14 @@ class Crops:
         for index in self.pick(count, rng):
             example = self.examples[index]
             yield index, random_crop(example.image, example.points, side, rng)
+
+    def moved_mask(self, index: int, mask: Image.Image, crop: Crop, zoom: int) -> NDArray[np.int32]:
+        """An example's mask of instances where a crop lies, `zoom` times as fine as the crop."""
+        to_mask = crop.to_image * np.divide(mask.size, self.examples[index].image.size)[:, None]
+        affine = (to_mask / (zoom, zoom, 1)).ravel().tolist()
+        size = (zoom * len(crop.pixels),) * 2
+        moved = np.asarray(mask.transform(size, Image.Transform.AFFINE, affine))
+        return moved * ~crop.hidden.repeat(zoom, 0).repeat(zoom, 1)
 
     def class_weights(self) -> Tensor:
         """Rare classes weigh more, by the square root of their rarity in the crops; mean 1."""
@@ -84,11 +93,13 @@ def whole_image(view: View) -> NDArray[np.uint8]:
     return view.whole()
 
 
-def _rescale(example: Example, classes: Sequence[str], mpp: float) -> Scaled:
+def _rescale(
+    example: Example, classes: Sequence[str], mpp: float, normalise: Callable[[View], View] | None
+) -> Scaled:
     with open_slide(example.image) as slide:
         view = View(slide, example.pixel_size, mpp)
         return Scaled(
-            Image.fromarray(whole_image(view)),
+            Image.fromarray(whole_image(normalise(view) if normalise else view)),
             points_of(example.nuclei) / view.scale,
             allowed_classes(example.nuclei, classes, example.labels),
             example.nuclei["tumour"].to_numpy(float),
