@@ -30,8 +30,8 @@ Outliner = Annotated[
     str | None,
     Option(
         metavar="MODEL",
-        help="The Micro-Net for --outlines, which it implies.",
-        show_default="micronet-narrow",
+        help="A Micro-Net to draw --outlines, which it implies.",
+        show_default="the model's own outlines, or else micronet-narrow",
     ),
 ]
 Mpp = Annotated[

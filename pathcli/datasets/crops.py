@@ -59,14 +59,6 @@ class Crops:
             example = self.examples[index]
             yield index, random_crop(example.image, example.points, side, rng)
 
-    def moved_mask(self, index: int, mask: Image.Image, crop: Crop, zoom: int) -> NDArray[np.int32]:
-        """An example's mask of instances where a crop lies, `zoom` times as fine as the crop."""
-        to_mask = crop.to_image * np.divide(mask.size, self.examples[index].image.size)[:, None]
-        affine = (to_mask / (zoom, zoom, 1)).ravel().tolist()
-        size = (zoom * len(crop.pixels),) * 2
-        moved = np.asarray(mask.transform(size, Image.Transform.AFFINE, affine))
-        return moved * ~crop.hidden.repeat(zoom, 0).repeat(zoom, 1)
-
     def class_weights(self) -> Tensor:
         """Rare classes weigh more, by the square root of their rarity in the crops; mean 1."""
         seen = np.zeros(self.examples[0].allowed.shape[1])

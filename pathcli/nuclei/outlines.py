@@ -105,39 +105,56 @@ def parted(lengths: Floats, centres: Points, shortest: float) -> Floats:
 
 def cut_to(lengths: Floats, centres: Points, corners: Floats) -> Floats:
     """Ends the rays at a box, given as its top left and bottom right corners."""
-    room = np.where(DIRECTIONS > 0, corners[1] - centres[:, None], centres[:, None] - corners[0])
-    return np.minimum(lengths, (room / np.abs(DIRECTIONS).clip(1e-9)).min(axis=-1))
+    before, after, cut = centres - corners[0], corners[1] - centres, lengths.astype(float)
+    near = np.minimum(before, after).min(axis=1) < lengths.max(initial=0)
+    room = np.where(DIRECTIONS > 0, after[near, None], before[near, None])
+    cut[near] = np.minimum(cut[near], (room / np.abs(DIRECTIONS).clip(1e-9)).min(axis=-1))
+    return cut
 
 
-def mean_inside(values: NDArray[np.number], centres: Points, lengths: Floats) -> Floats:
-    """(H, W, C) -> (N, C), from rings of equal area within the eroded outline."""
-    rings = 0.9 * np.sqrt((np.arange(4) + 0.5) / 4)
-    places = centres[:, None, None] + (lengths[..., None] * rings)[..., None] * DIRECTIONS[:, None]
-    x, y = np.moveaxis(places.astype(int).clip(0, np.subtract(values.shape[1::-1], 1)), -1, 0)
+def mean_inside(
+    values: NDArray[np.number], centres: Points, lengths: Floats, table: Floats | None = None
+) -> Floats:
+    """(H, W, C) -> (N, C), from rings of equal area within the eroded outline.
+
+    With a `table`, the values are looked up in it first.
+    """
+    rings, (height, width, channels) = 0.9 * np.sqrt((np.arange(4) + 0.5) / 4), values.shape
+    radii = lengths[:, None] * rings[:, None]
+    x, y = ((centres[:, n, None, None] + radii * DIRECTIONS[:, n]).astype(int) for n in (0, 1))
+    cells = y.clip(0, height - 1) * width + x.clip(0, width - 1)
+    read = values.reshape(-1, channels).take(cells, axis=0)
     weights = lengths**2 / (lengths**2).sum(axis=1, keepdims=True)
-    return np.einsum("nrkc,nr->nc", values[y, x], weights) / len(rings)
+    return (weights[:, None, None] @ (read if table is None else table.take(read))).mean(
+        axis=(1, 2)
+    )
 
 
 def stain_densities(pixels: NDArray[np.uint8], centres: Points, lengths: Floats) -> Floats:
     """(N, 2) mean optical densities of haematoxylin and eosin, by colour deconvolution."""
     density = -np.log10(np.arange(1, 257, dtype=np.float32) / 256)
-    return (mean_inside(density[pixels], centres, lengths) @ np.linalg.inv(STAINS))[:, :2]
+    return (mean_inside(pixels, centres, lengths, density) @ np.linalg.inv(STAINS))[:, :2]
 
 
 def measure(spokes_um: Floats) -> dict[str, Floats]:
     """From the (N, RAYS, 2) corners of polygons. The axes are those of the matching ellipse."""
-    a, b = spokes_um, np.roll(spokes_um, -1, axis=1)
-    triangles = (a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]) / 2
+    a = np.ascontiguousarray(spokes_um, float).view(complex)[..., 0]
+    b = np.roll(a, -1, axis=1)
+    triangles, both = (a.conj() * b).imag / 2, a + b
     area = triangles.sum(axis=1)
-    shares = triangles / area[:, None]
-    centre = np.einsum("nr,nri->ni", shares, a + b) / 3
-    moments = sum(np.einsum("nr,nri,nrj->nij", shares, v, v) for v in (a, b, a + b)) / 12
-    minor, major = 4 * np.sqrt(np.linalg.eigvalsh(moments - centre[:, None] * centre[..., None]).T)
+
+    def mean(by_triangle: NDArray[np.number]) -> NDArray[np.number]:
+        return np.einsum("nr,nr->n", triangles, by_triangle) / area
+
+    # The moments of |z|² and of z² give the sum and the difference of the variances on the axes.
+    centre = mean(both) / 3
+    total = mean((both * both.conj() - a.conj() * b).real) / 6 - np.abs(centre) ** 2
+    difference = np.abs(mean(both**2 - a * b) / 6 - centre**2)
     return {
         "area_um2": area,
-        "perimeter_um": np.linalg.norm(b - a, axis=-1).sum(axis=1),
-        "major_axis_um": major,
-        "minor_axis_um": minor,
+        "perimeter_um": np.abs(b - a).sum(axis=1),
+        "major_axis_um": np.sqrt(8 * (total + difference)),
+        "minor_axis_um": np.sqrt(8 * (total - difference).clip(0)),
     }
 
 

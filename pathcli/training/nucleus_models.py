@@ -13,7 +13,6 @@ from pathcli.datasets.examples import (
     Example,
     allowed_classes,
     class_names,
-    has_outlines,
     load_examples,
     load_training_split,
     read_instances,
@@ -44,7 +43,7 @@ from pathcli.training.offsets import fit_class_offsets, fit_tumour_offset
 from pathcli.training.pruning import pruned, thinner
 from pathcli.training.recipe import MicroNetRecipe, PGTRecipe, Recipe
 from pathcli.training.tasks.micronet import MicroNetTask
-from pathcli.training.tasks.pgt import PGTTask, load_backbone
+from pathcli.training.tasks.pgt import PGTTask, load_backbone, teaches_outlines
 
 HELD_OUT_SHARE = 0.15
 LONGEST_RAY_UM = 12.0
@@ -66,7 +65,7 @@ def train_pgt(
     sizes = thinner(parent.config.network, recipe) if parent else sizes
     settled = _settle(recipe, training, validation, parent)
     examples = list(chain(*training.values()))
-    if not sizes.outline_reach_px and any(len(e.nuclei) and has_outlines(e) for e in examples):
+    if not sizes.outline_reach_px and any(map(teaches_outlines, examples)):
         sizes = replace(sizes, outline_reach_px=round(LONGEST_RAY_UM / settled["mpp"]))
     if strange := set(recipe.class_offsets or ()) - set(settled["classes"]):
         raise UsageError(f"class_offsets names {', '.join(sorted(strange))}, which is no class")

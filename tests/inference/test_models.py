@@ -5,9 +5,11 @@ from pathlib import Path
 import huggingface_hub
 import pandas as pd
 import pytest
+from drawing import draw_tissue
 
 import pathcli
 from pathcli.inference.loading import DEFAULT_MODEL, SHIPPED
+from pathcli.slides.sample import write_pyramid
 from pathcli.training.recipe import PGTRecipe, make_recipe
 
 
@@ -37,6 +39,22 @@ def test_a_model_of_format_1_opens_whole(slide):
     pd.testing.assert_frame_equal(
         found.astype({"class": str}), expected, atol=0.02, check_dtype=False
     )
+
+
+def test_a_model_of_format_2_sees_the_pixels_as_scanned_and_outlines_through_micro_net():
+    """Release 0.3.0 saved it, and found these nuclei with it under a dim, warm lamp."""
+    folder = Path(__file__).parents[1] / "stored" / "model-format-2"
+    pixels = draw_tissue(150, 120)[0] * (0.9, 0.85, 0.8)
+    write_pyramid(Path("dim.tiff"), pixels.astype("uint8"), 0.5)
+    found = pathcli.detect("dim.tiff", model=folder, outlines=True)
+    assert (found.attrs["normalisation"], found.attrs["outliner"]) == (None, "micronet-narrow")
+    pd.testing.assert_frame_equal(
+        found.drop(columns="outline").astype({"class": str}),
+        pd.read_csv(folder / "nuclei.csv"),
+        atol=0.02,
+        check_dtype=False,
+    )
+    assert make_recipe(PGTRecipe, folder / "recipe.toml", {}, None).steps.total == 200
 
 
 def test_a_name_a_folder_and_a_hub_id_load_alike(folder, model, monkeypatch):

@@ -78,12 +78,25 @@ def test_dice_and_panoptic_quality():
     assert scores == pytest.approx({"dice": 260 / 380, "pq": 0.8 / (1 + 1 + 0.5)}, abs=1e-4)
 
 
-@pytest.mark.parametrize("mpp", [0.5, 0.25])
-def test_outlines_fit_their_nuclei_across_seams(model, monkeypatch, mpp):
+def test_neighbours_are_parted_and_others_left_alone():
+    rng = np.random.default_rng(0)
+    crowd = 12 * np.mgrid[:8, :8].reshape(2, -1).T + rng.uniform(-2, 2, (64, 2))
+    centres, angles = np.vstack([crowd, (200, 200)]), np.arctan2(*outlines.DIRECTIONS.T)
+    rays = 7 + 2 * np.cos(2 * angles + rng.uniform(0, 7, (65, 1)))
+    before, after = (polygons(own, centres) for own in (rays, outlines.parted(rays, centres, 2)))
+    covered = [shapely.union_all(own).area for own in (before, after)]
+    assert shapely.area(before).sum() > 1.1 * covered[0] and shapely.is_valid(after).all()
+    assert shapely.area(after).sum() < 1.003 * covered[1] and covered[1] > 0.93 * covered[0]
+    assert after[-1].equals_exact(before[-1], 1e-4)
+
+
+@pytest.mark.parametrize(("mpp", "by"), [(0.5, True), (0.25, True), (0.25, "micronet-narrow")])
+def test_outlines_fit_their_nuclei_across_seams(model, monkeypatch, mpp, by):
     pixels, drawn = draw_tissue(420, 260)
     Image.fromarray(pixels).resize((round(210 / mpp), round(130 / mpp))).save("image.png")
     monkeypatch.setattr(tiles, "TILE_PX", 192)
-    found = pathcli.detect("image.png", model=model, mpp=mpp, outlines=True)
+    found = pathcli.detect("image.png", model=model, mpp=mpp, outlines=by)
+    assert found.attrs.get("outliner", True) == by
     plain = pathcli.detect("image.png", model=model, mpp=mpp)
     ordered = (
         table.sort_values(["x", "y"], ignore_index=True) for table in (found[[*plain]], plain)

@@ -184,7 +184,7 @@ def test_only_a_nucleus_unlike_its_neighbours_is_odd():
 def test_labels_follow_their_nuclei_through_augmentation(seed):
     pixels, nuclei = draw_tissue(150, 130)
     rng = np.random.default_rng(seed)
-    crop, points, visible, *_ = random_crop(
+    crop, _, points, visible, *_ = random_crop(
         Image.fromarray(pixels), nuclei[["x", "y"]].to_numpy(), 96, rng
     )
     columns, rows = points[visible].astype(int).T

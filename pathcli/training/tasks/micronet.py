@@ -1,18 +1,17 @@
 """Micro-Net learns from crops and the masks of their nuclei."""
 
-import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from scipy import ndimage
 from torch import Tensor
 
 from pathcli.datasets.augment import Crop
 from pathcli.datasets.crops import Crops
-from pathcli.datasets.examples import Example, read_instances
+from pathcli.datasets.examples import Example
+from pathcli.datasets.masks import Masks
 from pathcli.nets.micronet import WINDOW_PX, MicroNet, pixel_loss
 from pathcli.nuclei.outlines import ERODED_UM, erode
 from pathcli.training.loop import Batch, Task
@@ -25,7 +24,7 @@ GAP_WEIGHT = 3.0
 class MicroNetTask(Task[MicroNet]):
     def __init__(self, recipe: MicroNetRecipe, crops: Crops, examples: Sequence[Example]) -> None:
         self.recipe, self.steps, self._crops = recipe, recipe.steps, crops
-        self._masks = [Image.fromarray(read_instances(example)) for example in examples]
+        self._masks = Masks(crops, dict(enumerate(examples)))
         pixels = sum(one.image.width * one.image.height for one in crops.examples)
         self._epoch_steps = pixels / (recipe.batch_size * WINDOW_PX**2)
 
@@ -42,16 +41,13 @@ class MicroNetTask(Task[MicroNet]):
         return {"main": main, "auxiliary": torch.stack(auxiliary).sum() / epoch}
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self._crops.fingerprint().encode())
-        for mask in self._masks:
-            digest.update(mask.tobytes())
-        return digest.hexdigest()
+        return self._masks.fingerprint()
 
     def _targets(self, index: int, crop: Crop) -> tuple[NDArray[np.generic], ...]:
         """Masks are eroded at 40x whatever the model's scale, so an edge pixel is partly inside."""
         example = self._crops.examples[index]
         fine = max(1, round(self.recipe.mpp / ERODED_UM))
-        moved = self._crops.moved_mask(index, self._masks[index], crop, fine)
+        moved = self._masks.under(index, crop, fine)
         cells = [np.s_[y::fine, x::fine] for y in range(fine) for x in range(fine)]
         eroded = erode(moved)
         inside = np.array([eroded[cell] for cell in cells], np.float32).mean(axis=0)

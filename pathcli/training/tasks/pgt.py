@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor
 
 from pathcli.datasets.augment import Random, random_crop
 from pathcli.datasets.copy_paste import copy_paste, neighbour_disagreement
 from pathcli.datasets.crops import Crops
-from pathcli.datasets.examples import Example, has_outlines, read_instances
+from pathcli.datasets.examples import Example, has_outlines
+from pathcli.datasets.masks import Masks
 from pathcli.errors import ModelError, first_line
 from pathcli.nets.pgt.consistency import Teacher
 from pathcli.nets.pgt.int8 import measure_ranges
@@ -33,11 +33,7 @@ class PGTTask(Task[PGT]):
     def __init__(self, recipe: PGTRecipe, crops: Crops, examples: Sequence[Example]) -> None:
         self.recipe, self.steps, self._crops = recipe, recipe.steps.total, crops
         self._class_weights = crops.class_weights()
-        self._masks = {
-            index: Image.fromarray(read_instances(example))
-            for index, example in enumerate(examples)
-            if len(example.nuclei) and has_outlines(example)
-        }
+        self._masks = Masks(crops, {n: e for n, e in enumerate(examples) if teaches_outlines(e)})
         self._average: PGT | None = None
 
     def __getitem__(self, step: int) -> Batch:
@@ -64,7 +60,7 @@ class PGTTask(Task[PGT]):
         mask = np.zeros((MASK_ZOOM * recipe.crop_px,) * 2, np.int32)
         if index in self._masks:
             instances[: len(points)] = 1 + np.arange(len(points))
-            mask = self._crops.moved_mask(index, self._masks[index], crop, MASK_ZOOM)
+            mask = self._masks.under(index, crop, MASK_ZOOM)
         points = crop.points[crop.visible].astype(np.float32)
         weights = 1 + recipe.odd_weight * neighbour_disagreement(points * recipe.mpp, allowed[rows])
         floats = np.array([tumour[rows], weights], np.float32)
@@ -95,7 +91,7 @@ class PGTTask(Task[PGT]):
         return {"input_ranges": measure_ranges(net, self.typical_images())}
 
     def fingerprint(self) -> str:
-        return self._crops.fingerprint()
+        return self._masks.fingerprint()
 
     def enter(self, step: int, *nets: PGT) -> str:
         phase, self._average = self.recipe.steps.phase_at(step), nets[-1]
@@ -109,6 +105,10 @@ class PGTTask(Task[PGT]):
             return OUTLINE_RATE * self.recipe.learning_rate
         in_backbone = parameter_name.startswith("backbone.")
         return self.recipe.backbone_learning_rate if in_backbone else self.recipe.learning_rate
+
+
+def teaches_outlines(example: Example) -> bool:
+    return bool(len(example.nuclei)) and has_outlines(example)
 
 
 def load_backbone(net: PGT, name: str) -> None:
