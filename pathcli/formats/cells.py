@@ -1,11 +1,8 @@
 """Another tool's nuclei, kept whole so that they can be written back with new classes."""
 
 import json
-import math
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,16 +12,24 @@ import pandas as pd
 import shapely
 
 from pathcli.formats.content import Content, in_slices
-from pathcli.formats.delimited import is_filled
+from pathcli.formats.delimited import as_typed
 from pathcli.formats.document import Document, Feature, is_geojson
-from pathcli.formats.geojson import apart, class_of, find_nuclei, in_chunks, shapes_of
+from pathcli.formats.fields import (
+    as_cell,
+    as_feature,
+    as_rows,
+    making_room,
+    measurements_of,
+    other_properties,
+    without,
+)
+from pathcli.formats.geojson import apart, class_of, find_nuclei
 from pathcli.formats.published import MOST_TYPES
+from pathcli.formats.qupath import mend
 from pathcli.formats.read import PixelLengths, locate, read_table, shapes_in
-from pathcli.formats.source import reading
+from pathcli.formats.source import in_chunks, reading
 from pathcli.nuclei.table import Colour, Points, points_of
 from pathcli.runtime.files import PathLike, stamp
-
-PLAIN_NUMBER = r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?|NaN|"  # 007 is a name
 
 
 class Cells(ABC):
@@ -63,7 +68,8 @@ class TypedCells(Content):
         return in_slices(_beside(pd.concat(self.typed), self.cells.text_fields()))
 
     def features(self) -> Iterator[bytes]:
-        return map(_encoded, in_chunks(self._retyped(pd.concat(self.typed))))
+        for chunk in in_chunks(self._retyped(pd.concat(self.typed))):
+            yield ",\n".join(map(json.dumps, mend(chunk))).encode()
 
     def _retyped(self, typed: pd.DataFrame) -> Iterator[Feature]:
         names = list(typed.columns[3:])
@@ -73,16 +79,14 @@ class TypedCells(Content):
                 yield feature
                 continue
             name, *values = next(rows)
-            old, earlier = _other_properties(feature), class_of(feature)
-            measured = feature["properties"]["measurements"]
-            kept = dict(zip(_making_room(measured, names), measured.values(), strict=True))
+            measured = without(feature["properties"]["measurements"], names)
             new = {
                 "classification": {"name": name, "color": self.palette[name]},
-                "measurements": kept | dict(zip(names, values, strict=True)),
-                **({"input_class": earlier} if earlier else {}),
+                "measurements": measured | dict(zip(names, values, strict=True)),
+                **({"input_class": earlier} if (earlier := class_of(feature)) else {}),
             }
             # QuPath would read `type` as the kind of object.
-            others = dict(zip(_making_room(old, [*new, "type"]), old.values(), strict=True))
+            others = without(other_properties(feature), [*new, "type"])
             yield feature | {"properties": {"objectType": "detection"} | others | new}
 
 
@@ -105,13 +109,12 @@ class FeatureCells(Cells):
             for row, (_, feature) in enumerate(apart(self._document)):
                 is_nucleus = row < len(flags) and flags[row]
                 if is_nucleus:
-                    properties = feature["properties"]
-                    properties["measurements"] = _measurements(properties.get("measurements"))
+                    feature["properties"]["measurements"] = measurements_of(feature)
                 yield feature, is_nucleus
 
     def fields(self) -> pd.DataFrame:
         nuclei = (feature for feature, is_nucleus in self.features() if is_nucleus)
-        tables = [pd.DataFrame(_flattened(chunk)) for chunk in in_chunks(nuclei)]
+        tables = [pd.DataFrame(as_rows(chunk)) for chunk in in_chunks(nuclei, 2048)]
         return pd.concat(tables or [pd.DataFrame()], ignore_index=True)
 
 
@@ -130,11 +133,13 @@ class TableCells(Cells):
         self._table = table.drop(columns=places).rename(columns=str).reset_index(drop=True)
 
     def fields(self) -> pd.DataFrame:
-        return self._table.apply(_as_numbers) if self._from_text else self._table
+        if not self._from_text:
+            return self._table
+        return pd.DataFrame({n: as_typed(self._table[n]) for n in self._table}, self._table.index)
 
     def text_fields(self) -> pd.DataFrame:
         """1.50 stays 1.50."""
-        texts = self._table.apply(lambda c: c.map(_as_cell) if c.dtype == object else c)
+        texts = self._table.apply(lambda c: c.map(as_cell) if c.dtype == object else c)
         if self._shapes is not None and not self._from_text:
             texts[self._shapes.name] = shapely.to_wkt(self._shapes.to_numpy(), -1)
         return texts
@@ -148,18 +153,7 @@ class TableCells(Cells):
         for part in in_slices(table):
             rows = part.astype(object).where(part.notna(), "").to_dict("index").values()
             for geometry, row in zip(shapely.to_geojson(geometries[part.index]), rows, strict=True):
-                yield _as_feature(geometry, row, measured), True
-
-
-def _as_feature(geometry: str, row: dict[str, Any], measured: list[str]) -> Feature:
-    values = {name: row.pop(name) for name in measured}
-    finite = {k: v for k, v in values.items() if v != "" and math.isfinite(v)}
-    feature = {"type": "Feature", "geometry": json.loads(geometry)}
-    if given := row.get("Object ID") or row.get("id"):
-        with suppress(ValueError):  # QuPath keeps no other kind of id
-            feature["id"] = str(uuid.UUID(str(given)))
-    plain = {name: _plain(value) for name, value in row.items()}
-    return feature | {"properties": plain | {"measurements": finite}}
+                yield as_feature(geometry, row, measured), True
 
 
 def read_cells(cells: PathLike | pd.DataFrame, um_per_px: PixelLengths | None) -> Cells:
@@ -174,87 +168,6 @@ def read_cells(cells: PathLike | pd.DataFrame, um_per_px: PixelLengths | None) -
         return TableCells(read_table(path, [str(n) for n in range(1, MOST_TYPES + 1)]), um_per_px)
 
 
-def _encoded(features: list[Feature]) -> bytes:
-    return ",\n".join(map(json.dumps, features)).encode()
-
-
 def _beside(typed: pd.DataFrame, fields: pd.DataFrame) -> pd.DataFrame:
-    names = _making_room(fields.columns, typed.columns)
+    names = making_room(fields.columns, typed.columns)
     return pd.concat([typed, fields.set_axis(names, axis=1)], axis=1)
-
-
-def _making_room(names: Iterable[str], new: Collection[str]) -> list[str]:
-    """An input's field whose name is needed gets `input_` before it, as often as it takes."""
-    names, renamed = list(names), []
-    if set(names).isdisjoint(new):
-        return names
-    taken = {*names, *new}
-    wanted = {*new, *(["input_class"] if "class" in names and "class" in new else [])}
-    for name in names:
-        if name == "class" and name in wanted and "input_class" not in new:
-            name = "input_class"
-        elif name in wanted:
-            while name in taken or name in wanted:
-                name = f"input_{name}"
-            taken.add(name)
-        renamed.append(name)
-    return renamed
-
-
-def _measurements(given: Any) -> dict[str, Any]:
-    """QuPath before 0.4 wrote a list."""
-    if isinstance(given, list):
-        return {entry["name"]: entry["value"] for entry in given}
-    return dict(given or {})
-
-
-def _other_properties(feature: Feature) -> dict[str, Any]:
-    """All but the measurements and the class."""
-    properties = feature["properties"]
-    used = (
-        "measurements",
-        "classification",
-        *([] if properties.get("classification") else ["class"]),
-    )
-    return {name: value for name, value in properties.items() if name not in used}
-
-
-def _flattened(features: list[Feature]) -> list[dict[str, Any]]:
-    """Shapes become WKT. A broken one stays as it was, and a point is in `x` and `y` already."""
-    for name in ("geometry", "nucleusGeometry"):
-        holders = [feature for feature in features if name in feature]
-        shapes = shapes_of([feature[name] for feature in holders])
-        for feature, text in zip(holders, shapely.to_wkt(shapes, -1), strict=True):
-            if text and name == "geometry" and feature[name]["type"] == "Point":
-                del feature[name]
-            elif text:
-                feature[name] = text
-    return [*map(_as_row, features)]
-
-
-def _as_row(feature: Feature) -> dict[str, Any]:
-    row: dict[str, Any] = {"class": earlier} if (earlier := class_of(feature)) else {}
-    top = {name: value for name, value in feature.items() if name not in ("type", "properties")}
-    measured = feature["properties"]["measurements"]
-    measured = {name: math.nan if value == "NaN" else value for name, value in measured.items()}
-    for part in (top, _other_properties(feature), measured):
-        row.update(zip(_making_room(part, row), map(_as_cell, part.values()), strict=True))
-    return row
-
-
-def _as_cell(value: Any) -> Any:
-    """A list, in full, as text."""
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    return json.dumps(value, default=str) if isinstance(value, dict | list) else value
-
-
-def _as_numbers(column: pd.Series) -> pd.Series:
-    if not is_filled(column) or not column.str.fullmatch(PLAIN_NUMBER).all():
-        return column
-    whole = column.str.fullmatch(r"-?\d*").all()
-    return pd.to_numeric(column, errors="coerce").astype("Int64" if whole else float)
-
-
-def _plain(value: Any) -> Any:
-    value = _as_cell(value)
-    return value if isinstance(value, str | int | float) else str(value)

@@ -1,7 +1,12 @@
-"""CSV and TSV, as spreadsheets and people save them."""
+"""CSV and TSV, as spreadsheets and people save them.
+
+`csv` parts the cells. The readers of pandas and pyarrow refuse rows of uneven length, and let a
+stray quote swallow rows in silence.
+"""
 
 import csv
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -13,11 +18,14 @@ from pathcli.formats.source import check_rows
 HEADER_SEARCH_LINES = 20
 CHUNK_CELLS = 500_000
 TEXT = "string[pyarrow]"  # a tenth of the memory of Python's strings
+PLAIN_NUMBER = r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?|NaN|"  # 007 is a name
+DECIMAL_COMMA = r"-?(0|[1-9]\d{0,14})(,\d+)?|"
 
 
 def read_delimited(path: Path, *choices: list[str]) -> pd.DataFrame:
     """Text cells, indexed by line number, under the first row that names one choice of columns."""
-    with path.open(encoding="utf-8-sig") as lines:
+    with path.open(encoding="utf-8-sig") as file:
+        lines = (line.replace("\N{NO-BREAK SPACE}", " ") for line in file)
         for number, line in enumerate(islice(lines, HEADER_SEARCH_LINES), start=1):
             for delimiter in ",;\t":
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -72,8 +80,26 @@ def _table(header: list[str], chunks: Iterable[pd.DataFrame]) -> pd.DataFrame:
     return table.rename_axis("line").loc[:, used]
 
 
+def matches(column: pd.Series, pattern: str) -> bool:
+    """Whether every cell does. Before 2.3.3, pandas reads `a|b` as `^a|b$` unless it is grouped."""
+    return bool(column.str.fullmatch(f"(?:{pattern})").all())
+
+
 def is_filled(column: pd.Series) -> bool:
     return bool((column != "").any())
+
+
+def as_typed(column: pd.Series) -> pd.Series:
+    """Numbers if all of its cells are plainly so, and otherwise the text."""
+    if not is_filled(column):
+        return column
+    if matches(column, PLAIN_NUMBER):
+        whole = matches(column, r"-?\d*")
+        return pd.to_numeric(column, errors="coerce").astype("Int64" if whole else float)
+    if "." in column.attrs.get("grouping", "") and matches(column, DECIMAL_COMMA):
+        with suppress(ValueError):
+            return numbers(column[column != ""]).reindex(column.index)
+    return column
 
 
 def numbers(column: pd.Series) -> pd.Series:
@@ -83,7 +109,7 @@ def numbers(column: pd.Series) -> pd.Series:
         text = column.astype(TEXT).fillna("")
         for mark in column.attrs.get("grouping", ","):
             marked = text[text.str.contains(mark, regex=False)]
-            if len(marked) and marked.str.fullmatch(rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}").all():
+            if len(marked) and matches(marked, rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}"):
                 raise ValueError(
                     f"line {marked.index[0]}: the '{mark}' in '{marked.iloc[0]}' could mark "
                     "decimals or thousands; save it comma-separated, with no thousands separators"

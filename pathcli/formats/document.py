@@ -1,7 +1,9 @@
-"""A GeoJSON file, a feature at a time: parsed whole, it takes ten times its size in memory."""
+"""A GeoJSON file, a feature at a time: parsed whole, it takes ten times its size in memory.
+
+`json` parses each feature. ijson refuses the NaN that QuPath and Python write, and long integers.
+"""
 
 import gzip
-import io
 import json
 import re
 from collections.abc import Iterator
@@ -32,10 +34,9 @@ class Document:
         self.members: dict[str, Any] = {}  # a collection's other ones, once it has been read
 
     def __iter__(self) -> Iterator[Feature]:
-        with (gzip.open if self.path.suffix.lower() == ".gz" else open)(self.path, "rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-            file.seek(0)
-            text = _Text(io.TextIOWrapper(file, encoding))
+        opener = gzip.open if self.path.suffix.lower() == ".gz" else open
+        with opener(self.path, "rt", encoding="utf-8-sig") as file:
+            text = _Text(file)
             for entry in self._entries(text):
                 if not isinstance(entry, dict):
                     raise ValueError("it lists something other than GeoJSON features")

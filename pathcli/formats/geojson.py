@@ -1,10 +1,11 @@
 """The nuclei among GeoJSON features, as QuPath and other tools export them."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,22 +13,12 @@ import shapely
 from numpy.typing import NDArray
 
 from pathcli.formats.document import Feature
-from pathcli.formats.source import check_rows
+from pathcli.formats.source import MALFORMED, check_rows, in_chunks
 from pathcli.nuclei.table import OUTLINE, Points, points_of
 
 LARGEST_NUCLEUS_PX2 = 40_000  # 56 µm across at 40x
-NUCLEUS_TYPES = (0, 3, 4, 6)  # shapely's points and polygons; a line is a ruler or an arrow
-CHUNK_FEATURES = 2048
-INVALID = (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError)
 
-Item = TypeVar("Item")
 Shapes = NDArray[np.object_]
-
-
-def in_chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
-    rest = iter(items)
-    while chunk := list(islice(rest, CHUNK_FEATURES)):
-        yield chunk
 
 
 def class_of(feature: Feature) -> str:
@@ -47,10 +38,11 @@ def object_type(feature: Feature) -> str:
     return str(named or "annotation").lower().replace("_", "")
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def shapes_of(geometries: Sequence[Any]) -> Shapes:
     """None for each that is not valid. Points and plain polygons are built all at once."""
     shapes = np.full(len(geometries), None, object)
-    with suppress(*INVALID):
+    with suppress(*MALFORMED):
         parts = [(own.get("type"), own.get("coordinates")) for own in geometries]
         if points := {row: xy for row, (kind, xy) in enumerate(parts) if kind == "Point"}:
             shapes[list(points)] = shapely.points(np.array([*points.values()], float))
@@ -68,9 +60,9 @@ def shapes_of(geometries: Sequence[Any]) -> Shapes:
 
 
 def _shape_of(geometry: Any) -> Any:
-    with suppress(*INVALID):
+    with suppress(*MALFORMED):
         return shapely.geometry.shape(geometry)
-    with suppress(*INVALID):  # other tools trace a speck as one or two points
+    with suppress(*MALFORMED):  # other tools trace a speck as one or two points
         if geometry["type"] == "Polygon" and len(ring := geometry["coordinates"][0]) < 4:
             return shapely.MultiPoint(ring).centroid
     return None
@@ -78,8 +70,7 @@ def _shape_of(geometry: Any) -> Any:
 
 def valid_shapes(geometries: Sequence[Any], numbers: Sequence[int]) -> Shapes:
     """`numbers` are those of their features."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        shapes = shapes_of(geometries)
+    shapes = shapes_of(geometries)
     corners, owners = shapely.get_coordinates(shapes, return_index=True)
     bad = shapely.get_num_coordinates(shapes) == 0
     bad[owners[~(np.abs(corners) < 1e9).all(axis=1)]] = True
@@ -116,11 +107,11 @@ def find_nuclei(features: Iterable[Feature], outlines: bool) -> pd.DataFrame:
     QuPath exports regions along with the nuclei in them. If every nucleus lies in a region, the
     regions' area in px² is `attrs["region_px2"]`.
     """
-    chunks, count = [], 0
+    chunks, count = [_describe([], outlines)], 0
     for chunk in in_chunks(apart(features)):
         chunks.append(_describe(chunk, outlines))
         check_rows(count := count + len(chunk))
-    table = pd.concat(chunks or [_describe([], outlines)], ignore_index=True)
+    table = pd.DataFrame({n: np.concatenate([own.pop(n) for own in chunks]) for n in [*chunks[0]]})
     table = table[table["usable"]]
     points, shapes = points_of(table), table[OUTLINE].to_numpy()
     is_region = table["region"].to_numpy() | _hold_nuclei(table, points)
@@ -141,26 +132,24 @@ def _nucleus_geometry(feature: Feature) -> Any:
     return feature.get("nucleusGeometry") or feature["geometry"] or {}
 
 
-def _describe(chunk: Sequence[tuple[int, Feature]], outlines: bool) -> pd.DataFrame:
+def _describe(chunk: Sequence[tuple[int, Feature]], outlines: bool) -> dict[str, NDArray[Any]]:
     numbers, features = [number for number, _ in chunk], [feature for _, feature in chunk]
     shapes = valid_shapes([*map(_nucleus_geometry, features)], numbers)
     kinds, areas = np.array([*map(object_type, features)], str), shapely.area(shapes)
     region = (areas > LARGEST_NUCLEUS_PX2) | np.isin(kinds, ["tile", "tmacore"])
     drawn = (kinds == "annotation") & (areas > 0)
     x, y = shapely.get_coordinates(shapely.centroid(shapes)).T
-    return pd.DataFrame(
-        {
-            "x": x,
-            "y": y,
-            "class": pd.array([*map(class_of, features)], "string[pyarrow]"),
-            "usable": np.isin(shapely.get_type_id(shapes), NUCLEUS_TYPES),
-            "found": np.isin(kinds, ["detection", "cell"]),
-            "has_area": areas > 0,
-            "drawn": drawn,
-            "region": region,
-            OUTLINE: np.where(outlines | region | drawn, shapes, np.array(None)),
-        }
-    )
+    return {
+        "x": x,
+        "y": y,
+        "class": np.array([sys.intern(class_of(feature)) for feature in features], object),
+        "usable": shapely.get_dimensions(shapes) != 1,  # a line is a ruler or an arrow
+        "found": np.isin(kinds, ["detection", "cell"]),
+        "has_area": areas > 0,
+        "drawn": drawn,
+        "region": region,
+        OUTLINE: np.where(outlines | region | drawn, shapes, np.array(None)),
+    }
 
 
 def _hold_nuclei(table: pd.DataFrame, points: Points) -> NDArray[np.bool_]:

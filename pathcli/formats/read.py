@@ -26,6 +26,7 @@ EDGE_TOLERANCE_UM = 2.0  # published labels overshoot their images slightly
 IN_PIXELS = [["x", "y"], ["centroid x px", "centroid y px"], ["centroid_x", "centroid_y"]]
 MICRO = ("\u00b5", "\u03bc", "u", "â\u00b5", "¬\u00b5")  # the last two after a trip through Excel
 IN_MICRONS = [[f"centroid {axis} {mu}m" for axis in "xy"] for mu in MICRO]
+TOTALS = {"total", "totals", "grand total", "sum"}
 SHAPE_COLUMNS = (OUTLINE, "geometry", "wkt")
 
 PixelLengths = tuple[float, float]  # µm per pixel, x and y
@@ -84,6 +85,8 @@ def shapes_in(table: pd.DataFrame) -> pd.Series | None:
 def locate(table: pd.DataFrame, um_per_px: PixelLengths | None) -> Points:
     """Where a table's rows lie, in slide pixels."""
     names = {str(name).lower(): name for name in table}
+    if table.index.name == "line" and TOTALS & (_words(table[-1:]) - _words(table[:1])):
+        raise ValueError(f"line {table.index[-1]} is a total, not a nucleus; delete it")
     # QuPath can export a whole project's measurements, or all kinds of object, as one table.
     if "image" in names and len(images := table[names["image"]].unique()) > 1:
         raise ValueError(
@@ -102,6 +105,10 @@ def locate(table: pd.DataFrame, um_per_px: PixelLengths | None) -> Points:
     if (shapes := shapes_in(table)) is None:
         raise ValueError("it needs the columns x and y, or a valid geometry in every row")
     return shapely.get_coordinates(shapely.centroid(shapes.to_numpy()))
+
+
+def _words(rows: pd.DataFrame) -> set[str]:
+    return {str(cell).lower() for cell in rows.to_numpy().flat}
 
 
 def check_inside(points: Points, size: tuple[int, int], mpp: float, source: object) -> None:

@@ -2,9 +2,11 @@
 
 import csv
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 import shapely
 
@@ -13,6 +15,16 @@ from pathcli.runtime.files import size_of
 
 MAX_LABEL_BYTES = 32_000_000_000  # QuPath's export of a cell, indented, takes up to 6 kB
 MAX_NUCLEI = 20_000_000  # a large, dense slide has 5 million
+MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    OverflowError,
+    shapely.errors.ShapelyError,
+)
+
+Item = TypeVar("Item")
 
 
 @contextmanager
@@ -23,25 +35,20 @@ def reading(source: object) -> Iterator[None]:
             check_bytes(size_of(source))
         yield
     except UnicodeDecodeError as error:
-        raise InputError(f"{source} is not UTF-8 text; save it as CSV UTF-8 or GeoJSON") from error
+        raise InputError(f"{source} is not UTF-8 text; save it with the encoding UTF-8") from error
     except KeyError as error:
         raise InputError(f"{source} has no {error}") from error
     except FileNotFoundError as error:
         raise InputError(f"{source} does not exist") from error
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        TypeError,
-        AttributeError,
-        IndexError,
-        OverflowError,
-        RuntimeError,
-        zlib.error,
-        csv.Error,
-        shapely.errors.ShapelyError,
-    ) as error:
+    except (*MALFORMED, OSError, EOFError, RuntimeError, zlib.error, csv.Error) as error:
         raise InputError(f"{source}: {first_line(error)}") from error
+
+
+def in_chunks(items: Iterable[Item], size: int = 64) -> Iterator[list[Item]]:
+    """Features that are held for longer keep the garbage collector busy for half of a run."""
+    rest = iter(items)
+    while chunk := list(islice(rest, size)):
+        yield chunk
 
 
 def check_bytes(count: int) -> None:

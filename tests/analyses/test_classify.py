@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import shapely
 from drawing import collection, draw_tissue
+from formats.qupath_rules import open_in_qupath
 from PIL import Image
 
 import pathcli
@@ -51,6 +52,28 @@ def test_a_csv_keeps_its_fields_as_typed(cli, slide, points):
     again = pd.read_parquet("b.parquet")
     assert again["input_class"].tolist() == table["class"].tolist()
     assert (again["input_input_class"] == "old").all() and again["Area"][0] == 1.5
+
+
+@pytest.mark.parametrize("text", ["Tumor", "007", "12 mm", "NaNo3"])
+def test_text_in_a_csv_is_not_taken_for_numbers(model, slide, text):
+    Path("cells.csv").write_text(f"x,y,note,count\n13,13,{text},3\n40,40,{text},4\n")
+    typed = pathcli.classify(slide, "cells.csv", model=model)
+    assert typed["note"].tolist() == [text, text] and (typed["count"] + 1).tolist() == [4, 5]
+
+
+def test_decimal_commas_are_numbers_unless_they_may_part_thousands(model, slide):
+    Path("cells.csv").write_text("x;y;area;count\n13;13;20,5;1,250\n40;40;;2,500\n")
+    typed = pathcli.classify(slide, "cells.csv", model=model)
+    assert typed["area"].fillna(-1).tolist() == [20.5, -1]
+    assert typed["count"].tolist() == ["1,250", "2,500"]
+
+
+def test_columns_that_mean_something_to_qupath(cli, slide):
+    Path("cells.csv").write_text("x,y,color,measurements,name\n13,13,#ff0000,two,a\n40,40,,,b")
+    cli("classify", slide, "--cells", "cells.csv")
+    first, _ = open_in_qupath("slide.geojson")
+    kept = {"input_color": "#ff0000", "input_measurements": "two", "name": "a"}
+    assert first["properties"].items() > kept.items()
 
 
 def test_qupath_cells_keep_their_geometry_ids_and_fields(cli, slide, points):

@@ -79,6 +79,8 @@ def test_a_csv_as_people_save_it(text):
         ("x,y,class\n1,5,2,25,a\n", "line 2 has more cells"),
         ('x,y,class\n"1,234",2,a\n', "decimals or thousands"),
         ("x;y\n1.250;2\n700;3\n", "decimals or thousands"),
+        ('x,y,class\n1,2,"a\n3,4,"b\n', "line 3.*quotes"),
+        ("id,x,y\n1,2,3\n2,4,5\nTotal,6,8\n", "line 4 is a total"),
         ("x,y,x\n1,2,3\n", "twice"),
         ("x,y,cell type\n1,2,a\n", "cell type"),
         ("x,y,class,tumour\n1,2,a,3\n", "tumour"),
@@ -88,6 +90,10 @@ def test_a_csv_as_people_save_it(text):
 def test_a_bad_csv_names_the_cause(text, cause):
     with pytest.raises(InputError, match=cause):
         read_text(text)
+
+
+def test_a_no_break_space_makes_no_other_class():
+    assert read_text("x,y,class\n1,2,grade\xa01") == [[1, 2, "grade 1"]]
 
 
 def test_qupath_geojson():
@@ -110,9 +116,11 @@ def test_qupath_geojson():
         feature(square(500, 0, 400), "annotation", "Empty region"),
         feature({"type": "MultiPoint", "coordinates": [[1, 2], [3, 4]]}, "annotation", "a"),
         feature(square(10, 10, 4), "annotation", "b"),
+        feature({"type": "GeometryCollection", "geometries": [square(0, 0, 2)]}, "detection", "c"),
+        feature({"type": "LineString", "coordinates": [[1, 2], [3, 4]]}, "annotation", "ruler"),
         feature(square(20, 20, 30), "cell", None, nucleusGeometry=square(20, 20, 2)),
     ]
-    expected = [[1, 2, "a"], [3, 4, "a"], [12, 12, "b"], [21, 21, ""]]
+    expected = [[1, 2, "a"], [3, 4, "a"], [12, 12, "b"], [1, 1, "c"], [21, 21, ""]]
     assert read_text(json.dumps(features), "a.geojson") == expected
     collection = json.dumps({"type": "FeatureCollection", "features": features})
     assert read_text(gzip.compress(collection.encode()), "a.GEOJSON.GZ") == expected
@@ -150,10 +158,13 @@ def test_hover_nets_types_need_names():
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_geojson_reads_alike_wherever_the_buffer_ends(monkeypatch, indent, encoding):
     point = {"type": "Point", "coordinates": [1234.5678, 1e-3]}
-    features = [{"geometry": point, "properties": {"name": 'é"]}' * n, "n": n}} for n in range(40)]
+    features = [
+        {"geometry": point, "properties": {"name": 'é"]}' * n, "n": 7**n}} for n in range(40)
+    ]
+    features[3]["properties"]["n"] = -np.inf
     members = {"first": 1.25e10, "crs": {"features": []}, "last": 123456.789}
     whole = {"first": members["first"], "features": features} | members
     Path("a.json").write_text(json.dumps(whole, indent=indent, ensure_ascii=False), encoding)
@@ -170,6 +181,7 @@ def test_geojson_reads_alike_wherever_the_buffer_ends(monkeypatch, indent, encod
         ('{"features": []}\n{"features": []}', "more follows"),
         ('[{"type": "Point", "coordinates": [1, null]}]', "feature 1 has no valid geometry"),
         ('{"nuc": {"1": {"centroid": [1, 2]}}}', "not GeoJSON"),
+        ("[]".encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_bad_geojson_names_the_cause(text, cause):
