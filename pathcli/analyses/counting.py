@@ -13,6 +13,7 @@ from pathcli.analyses.analysis import Analysis, Report, Table
 from pathcli.inference.predictor import Predictor
 from pathcli.inference.tiling import examine_nuclei
 from pathcli.nuclei.table import OUTLINE, Points, points_of
+from pathcli.runtime.files import short_hash
 from pathcli.runtime.journal import Journal
 from pathcli.runtime.progress import Progress
 from pathcli.survey.survey import AnnotatedArea, Input, Survey
@@ -40,6 +41,7 @@ REGIONS = SUMMARY._replace(
     name="regions.csv",
     first=("input", "region", "classification", "output", "nuclei", "area_mm2"),
     last=(),
+    added=(*SUMMARY.added, "shape_hash"),
     known_by={"input", "region", "output"},
     per_region=True,
 )
@@ -86,6 +88,7 @@ class Counter:
         regions = [
             {"region": own.name, "classification": own.classification}
             | {"area_mm2": round(area.area_mm2, 6), **tally(row, area.area_mm2)}
+            | {"shape_hash": f"s{short_hash(own.shape.wkb_hex)}"}  # no spreadsheet's number
             for row, (own, area) in enumerate(zip(survey.annotations, self._regions, strict=True))
         ]
         report = {"input": str(survey.input.slide), **tally(-1, survey.area.area_mm2)}

@@ -71,6 +71,11 @@ class Folder(Destination):
 
     def outputs(self, slide: Path, own: Report, preview: bool) -> Outputs:
         stem = name_of(slide) or "slide"
+        tagged = f"{stem}.{self.analysis.tag}"
+        if (self.folder / f"{tagged}{SUFFIX}").exists() and not self._is_other_work(
+            tagged, slide, own
+        ):
+            stem = tagged
         while self._is_other_work(stem, slide, own):
             stem += f".{self.analysis.tag}"
         result = self.folder / f"{stem}.{self.format}"
@@ -99,17 +104,19 @@ class Folder(Destination):
                 f"{slide} has the same name as {earlier['input_path']}; "
                 "rename one, or give it its own --out"
             )
-        differs = any(earlier[name] != own[name] for name in ("command", "cells_path"))
+        # The whole study may have been copied, cells and all.
+        same_cells = any(earlier.get(k, "") == own.get(k, "") for k in ("cells", "cells_path"))
+        differs = earlier["command"] != own["command"] or not same_cells
         return differs and earlier.get("settings_hash") != own["settings_hash"]
 
     def _is_same_slide(self, earlier: Report, slide: Path, own: Report) -> bool:
         """It may have been moved, or saved again."""
         path = earlier["input_path"]
-        if path == own["input_path"] or path in self.namesakes:
-            return bool(path == own["input_path"])
-        # Two pictures may differ only in the middle.
-        return earlier.get("input_fingerprint") == own["input_fingerprint"] and (
-            not Path(path).is_file() or filecmp.cmp(path, slide)
+        return path == own["input_path"] or (
+            path not in self.namesakes
+            and earlier.get("input_fingerprint") == own["input_fingerprint"]
+            # Two pictures may differ only in the middle.
+            and (not Path(path).is_file() or filecmp.cmp(path, slide))
         )
 
 
@@ -124,8 +131,10 @@ class NamedFile(Destination):
 
     def outputs(self, slide: Path, own: Report, preview: bool) -> Outputs:
         outputs = self._beside(self.file, preview)
-        # Named as a folder's result would be, it is one of them.
-        listed = stem_of_result(self.file) == name_of(slide)
+        # Named as a folder's result is or would be, it is one of them.
+        listed = stem_of_result(self.file) == name_of(slide) or outputs.earlier.get(
+            "in_tables", False
+        )
         return outputs._replace(named_by_user=self.file, in_tables=listed)
 
     def save(self, done: Done, is_whole: bool) -> None:

@@ -48,7 +48,7 @@ class Job:
             "command": self.analysis.command,
             "input_path": os.path.realpath(input.slide),
             "cells_path": os.path.realpath(input.cells) if input.cells else "",
-        }
+        } | ({"cells": str(input.cells)} if input.cells else {})
 
     def run(self, input: Input, progress: Progress) -> Report:
         """The slide's record. A failure is reported, not raised, so that other slides go on."""

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pathcli.analyses.analysis import Report
-from pathcli.formats.records import Record, commit
+from pathcli.formats.old_records import is_untouched_plot
+from pathcli.formats.records import Record, commit, kept
 from pathcli.runtime.files import fingerprint
 
 
@@ -47,6 +48,8 @@ class Outputs(NamedTuple):
     def check_free(self) -> None:
         if self.record:
             self.record.check_replaceable(set(self._files()) - {self.named_by_user})
+        elif self.preview and self.preview.exists() and not is_untouched_plot(self.preview):
+            raise kept(self.preview)
 
     def commit(self, scratch: Path, report: Report) -> Report:
         """Puts the drafts in `scratch` in place."""

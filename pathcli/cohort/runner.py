@@ -87,7 +87,7 @@ def _run_here(
     def guarded(task: str, done: int, total: int) -> None:
         try:
             progress(task, done, total)
-        except Exception as error:  # the caller's fault, not the slide's
+        except Exception as error:  # the job would take it for the slide's fault
             raise Stopped(error) from error
 
     try:

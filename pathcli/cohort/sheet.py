@@ -28,22 +28,27 @@ class Sheet:
         self.is_current = bool(self._cells("command") & set(table.commands)) or all(
             self._heading(name) in self._header for name in ("model_sha256", "classes")
         )
+        if (
+            self.is_current
+            and (commands := self._cells("command"))
+            and commands.isdisjoint(table.commands)
+        ):
+            raise UsageError(f"{path} lists {min(commands)}'s results; choose another --out")
         listed = self._cells("classes") if self.is_current else ()
         classes = "|".join(listed or known_classes or self._classes_by_place())
+        spellings = f"|{classes}|{classes.replace(' ', '.')}|"  # the second is R's
         names = [*table.first, *table.last, *KEY, *(table.added if self.is_current else ())]
         names += [
             name
             for name in (heading.removeprefix(PREFIX) for heading in self._header)
             for prefix in table.by_class
-            if classes and name.startswith(prefix) and f"|{name[len(prefix) :]}|" in f"|{classes}|"
+            if classes and name.startswith(prefix) and f"|{name[len(prefix) :]}|" in spellings
         ]
         ours = {self._position(name): name for name in names if self._heading(name) in self._header}
         self._columns = [ours.get(position, position) for position in range(len(self._header))]
         self.rows: list[Row] = [dict(zip(self._columns, line, strict=True)) for line in self._lines]
         for row in self.rows:
-            if row.get("command", "") not in ("", *table.commands):
-                raise UsageError(f"{path} is another command's; move it, or choose another --out")
-            row.setdefault("classes", classes if row.get("nuclei") else "")
+            _complete(row, table, classes)
 
     def write(self, draft: Path, rows: list[Row]) -> None:
         """With commas, and each of the user's columns after the one that it followed."""
@@ -61,7 +66,7 @@ class Sheet:
         def heading(column: str | int) -> str:
             if isinstance(column, int):
                 return self._header[column]
-            is_new = column not in self._columns and column not in table.first
+            is_new = column not in (*self._columns, *table.first, *table.last, *KEY)
             return PREFIX + column if is_new and column in theirs else self._heading(column)
 
         with draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
@@ -74,11 +79,12 @@ class Sheet:
                 (quoted if "\r" in "".join(cells) else plain).writerow(cells)
 
     def _heading(self, name: str) -> str:
-        return PREFIX + name if PREFIX + name in self._header else name
+        is_fixed = name in (*self._table.first, *self._table.last, *KEY)
+        return PREFIX + name if PREFIX + name in self._header and not is_fixed else name
 
     def _cells(self, name: str) -> set[str]:
         places = [n for n, heading in enumerate(self._header) if heading == self._heading(name)]
-        return {unescaped(line[n]) for line in self._lines for n in places} - {""}
+        return {unescaped(line[n]) for line in self._lines for n in places} - {"", "NA"}
 
     def _classes_by_place(self) -> list[str]:
         """From the run of columns where 0.3.0 put those by class."""
@@ -98,12 +104,27 @@ class Sheet:
         return best
 
 
+def _complete(row: Row, table: Table, classes: str) -> None:
+    """Undoes R's way of saving a blank, and fills in what an earlier release left out."""
+    for name in [name for name in row if isinstance(name, str)]:
+        if row[name] == "NA" and not (table.per_region and name == "region"):
+            row[name] = ""
+        if not row[name] and name.startswith(tuple(table.by_class)):
+            del row[name]  # so that a class's columns go with its last result
+    if "cells" not in row and ".classified" in row.get("output", ""):
+        row["cells"] = row["output"]
+    if row.get("input") and not row.get("command"):
+        row["command"] = table.commands[-1 if row.get("cells") else 0]
+    row.setdefault("classes", classes if row.get("nuclei") else "")
+
+
 def _read(path: Path, table: Table) -> tuple[list[str], list[list[str]], str]:
     """Its header, its rows, and its byte-order mark, without which Excel misreads accents."""
-    if not path.exists():
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
         return [], [], ""
     text = path.read_bytes().decode(errors="surrogateescape") if path.is_file() else ""
-    mark, fault = "\ufeff" * text.startswith("\ufeff"), "is not this command's"
+    mark = "\ufeff" * text.startswith("\ufeff")
+    fault = f"its first line lacks one of the columns {', '.join(sorted(table.known_by))}"
     for delimiter in ",;\t":  # csv.Sniffer is misled by the punctuation in users' headings
         reader = csv.reader(io.StringIO(text[len(mark) :], newline=""), delimiter=delimiter)
         try:
@@ -113,5 +134,7 @@ def _read(path: Path, table: Table) -> tuple[list[str], list[list[str]], str]:
                 header, *lines = (line + [""] * (width - len(line)) for line in [header, *lines])
                 return header, lines, mark
         except csv.Error as error:
-            fault = f"cannot be read ({error})"
-    raise UsageError(f"{path} exists and {fault}; move it, or choose another --out")
+            fault = str(error)
+    raise UsageError(
+        f"{path} is not this command's table: {fault}; mend it, or choose another --out"
+    )

@@ -1,5 +1,6 @@
 """A folder's tables, such as summary.csv: built from its records, with the user's cells joined."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from operator import itemgetter
@@ -33,48 +34,66 @@ def save_tables(folder: Path, tables: Sequence[Table], run: list[Report], is_who
     """`run` holds this run's records and failures. Jobs that share the folder take turns."""
     with workspace(folder / tables[0].name) as scratch:
         stored = [own for own in _stored_records(folder) if own["command"] in tables[0].commands]
-        records = _with_run(stored, run)
+        classes = {name: None for own in stored for name in _classes(tables[0], own)}
+        sheets = {}
         for table in tables:
-            path, needed = folder / table.name, any("regions" in own for own in run)
-            rows = [row for own in records for row in _rows(table, own)]
-            if not (rows or path.exists()):
-                continue
             try:
-                sheet = Sheet(path, table, {k: 0 for own in stored for k in _classes(table, own)})
-            except UsageError:
-                if table.per_region and not needed:  # the user's own, and not in the way
-                    continue
-                raise
-            done = [_cells(table, own) for own in records if "output" in own]
-            sheet.write(scratch / table.name, joined(table, sheet.rows, rows, done))
-            put_in_place(scratch / table.name, path)
+                sheets[table.name] = Sheet(folder / table.name, table, classes)
+            except UsageError:  # the user's own may stay, if it is not in the way
+                if not table.per_region or any("regions" in own for own in run):
+                    raise
+        shown = (row for sheet in sheets.values() for row in sheet.rows)
+        records = _with_run(stored, run, {Path(row.get("output", "")).name for row in shown})
+        for table in (table for table in tables if table.name in sheets):
+            sheet, path = sheets[table.name], folder / table.name
+            rows = [row for own in records for row in _rows(table, own)]
+            if rows or path.exists():
+                recorded = [_cells(table, own) for own in records if "output" in own]
+                sheet.write(scratch / table.name, joined(sheet.rows, rows, recorded))
+                put_in_place(scratch / table.name, path)
     if is_whole:
         _tell_of_mixed_settings(folder / tables[0].name, records, run[0]["command"])
 
 
 def _stored_records(folder: Path) -> list[Report]:
-    """Oldest first."""
-    dated = []
-    for path in folder.glob(f"*{SUFFIX}"):
+    """Oldest first, without those that have been renamed or have lost their results."""
+    dated, present = [], set(os.listdir(folder))  # noqa: PTH208
+    for path in (folder / name for name in present if name.endswith(SUFFIX)):
         with suppress(OSError, KeyError, TypeError, ValueError):
             (own,) = Record.read(path).results()
-            if own["in_tables"]:
-                # What a run says of a slide outlasts that run only in the table.
+            result = folder / Path(own["output"]).name  # the folder may have moved
+            is_own = path.name.removesuffix(SUFFIX) in (result.name, stem_of_result(result))
+            if own["in_tables"] and is_own and result.name in present:
                 fields = {name: value for name, value in own.items() if name not in OUTCOME}
-                dated.append((path.stat().st_mtime_ns, fields))
-    return [own for _, own in sorted(dated, key=lambda pair: pair[0])]
+                dated.append((path.stat().st_mtime_ns, fields | {"output": str(result)}))
+    return [own for _, own in sorted(dated, key=itemgetter(0))]
 
 
-def _with_run(stored: list[Report], run: list[Report]) -> list[Report]:
-    """One for each result, whatever its formats. A failure keeps the figures of its result."""
-    by_file = {Path(own["output"]).name: own for own in (*stored, *run) if "output" in own}
-    latest = [*by_file.values(), *(own for own in run if "output" in own)]
+def _with_run(stored: list[Report], run: list[Report], shown: set[str]) -> list[Report]:
+    """One for each result, in the format last asked for. A failure keeps its result's figures."""
+    done = {Path(own["output"]).name: own for own in run if "output" in own}
+    others = [own for own in stored if Path(own["output"]).name not in done]
+    others.sort(key=lambda own: Path(own["output"]).name in shown)
+    latest = (*others, *done.values())
     by_stem = {(stem_of_result(Path(own["output"])), own["command"]): own for own in latest}
     records = [by_stem[key] for key in sorted(by_stem)]
-    subject = itemgetter("input_path", "cells_path", "command")
-    places = {subject(own): number for number, own in enumerate(records)}
-    for failure in (own for own in run if "output" not in own):
-        if (place := places.get(subject(failure))) is None:
+    failures = [own for own in run if "output" not in own]
+
+    def subject(own: Report, moved: bool) -> tuple[str, ...]:
+        return (
+            Path(own["input_path"]).name if moved else own["input_path"],
+            own["cells_path"],
+            own["command"],
+        )
+
+    places = {
+        subject(own, moved): number
+        for number, own in enumerate(records if failures else ())
+        for moved in (False, not os.path.lexists(own["input_path"]))
+    }
+    for failure in failures:
+        place = places.get(subject(failure, False), places.get(subject(failure, True)))
+        if place is None:
             records.append(failure)
         else:
             records[place] = records[place] | failure

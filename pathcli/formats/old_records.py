@@ -39,4 +39,12 @@ def vouches_for(entry: dict[str, Any], record: Path, file: Path) -> bool:
     is_older = status.st_mtime <= record.stat().st_mtime
     if known and file.name == Path(entry["output"]).name:
         return fingerprint(file) == known and (is_older or status.st_size <= 2 * END_BYTES)
-    return is_older and file.name in (Path(entry.get(k, "")).name for k in ("output", "preview"))
+    if file.name == Path(entry.get("preview", "")).name:
+        return is_untouched_plot(file)
+    return is_older and file.name == Path(entry.get("output", "")).name
+
+
+def is_untouched_plot(file: Path) -> bool:
+    """Matplotlib signs a PNG, and a program that edits one drops that."""
+    with file.open("rb") as png:
+        return b"Matplotlib" in png.read(128)

@@ -62,10 +62,14 @@ class Record(NamedTuple):
         """The record itself is checked too."""
         for file in (*files, self.path):
             if os.path.lexists(file) and not self.vouches_for(file):
-                raise UsageError(
-                    f"{file} is not pathcli's, or has been changed since pathcli wrote it, so it "
-                    "is kept; move it, or choose another --out"
-                )
+                raise kept(file)
+
+
+def kept(file: Path) -> UsageError:
+    return UsageError(
+        f"{file} is not pathcli's, or has been changed since pathcli wrote it, so it is kept; "
+        "move it, or choose another --out"
+    )
 
 
 def report_of(fields: Fields) -> Fields:

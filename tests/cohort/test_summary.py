@@ -17,7 +17,19 @@ from slide_files import tiff
 import pathcli
 
 STORED = Path(__file__).parents[1] / "stored"
-NAMES = ["count_x", "per_mm2_x", "fraction_x", "p_value", "IHC", "", "", "é; a,b", "=A1", "IHC"]
+NAMES = [
+    "count_x",
+    "per_mm2_x",
+    "fraction_x",
+    "p_value",
+    "IHC",
+    "",
+    "",
+    "é; a,b",
+    "pathcli_nuclei",
+    "=A1",
+    "IHC",
+]
 CELLS = ["+", "-", "007", "1,50", " x ", "=A1", "'+", "NA", "", 'a"b', "a\nb", "a\rb", "é", "1e5"]
 
 
@@ -77,12 +89,13 @@ def test_excels_own_encoding_comes_back_byte_for_byte(cohort, tiny):
 
 
 def test_a_users_column_may_have_the_name_of_one_of_ours(cohort, tiny):
-    pathcli.detect_to_files(cohort[0], "out", model=tiny)
+    pathcli.detect_to_files([cohort[0], "lost.svs"], "out", model=tiny)
     add_columns("out/summary.csv", ["status", "count_plasma"])
     classes = {"classes": ["plasma", "b", "c"]}
     renamed = replace(tiny, config=tiny.config.model_copy(update=classes), sha256="other")
     for _ in range(2):
         (report,) = pathcli.detect_to_files(cohort[0], "out", model=renamed)
+        pathcli.detect_to_files("lost.svs", "out", model=renamed)
         row = pd.read_csv("out/summary.csv").iloc[0]
         assert row[["status", "status.1", "count_plasma"]].tolist() == [
             "ok",
@@ -104,18 +117,64 @@ def test_rows_that_a_user_typed_stay_and_a_waiting_one_is_filled(cohort, tiny):
     assert table["grade"].tolist() == ["", "2.0", "9.0"]
 
 
-def test_cells_stay_with_their_annotations(cohort, tiny):
-    boxes = [(shapely.box(0, 0, right, 72), {"name": "core"}) for right in (30, 96)]
-    Path("roi.json").write_text(collection(*boxes, (shapely.box(0, 0, 9, 9), {"name": "fold"})))
-    pathcli.detect_to_files(cohort[0], "out", model=tiny, roi="roi.json")
-    add_columns("out/regions.csv", ["note"])
-    before = pd.read_csv("out/regions.csv")
-    before[::-1].to_csv("out/regions.csv", index=False)
+@pytest.mark.parametrize("names", [["core"] * 3, [None] * 3, ["01", "02", "03"]])
+def test_cells_stay_with_their_annotations(cohort, tiny, names):
+    boxes = [(shapely.box(32 * n, 0, 32 * n + 32, 72), {"name": k}) for n, k in enumerate(names)]
     Path("roi.json").write_text(collection(*boxes))
     pathcli.detect_to_files(cohort[0], "out", model=tiny, roi="roi.json")
+    add_columns("out/regions.csv", ["note"])
+    pd.read_csv("out/regions.csv")[::-1].to_csv("out/regions.csv", index=False)
+    Path("roi.json").write_text(collection(*boxes[1:]))
+    pathcli.detect_to_files(cohort[0], "out", model=tiny, roi="roi.json", threshold=0.1)
     after = pd.read_csv("out/regions.csv")
-    assert after["note"].tolist() == before["note"].tolist()
-    assert after["nuclei"].fillna(-1).tolist() == [*before["nuclei"][:2], -1]
+    assert after["note"].tolist() == ["note 1", "note 2", "note 0"]
+    assert after["nuclei"].isna().tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("command", ["detect", "subtype"])
+def test_a_table_that_r_has_saved(cohort, tiny, crowding, command):
+    run = getattr(pathcli, f"{command}_to_files")
+    model = tiny if command == "detect" else crowding.model
+    run([cohort[0], "late.tif"], "out", model=model)
+    add_columns("out/summary.csv", ["grade"])
+    pd.read_csv("out/summary.csv").to_csv("out/summary.csv", na_rep="NA", index_label="")
+    run(shutil.copy(cohort[1], "late.tif"), "out", model=model)
+    table = pd.read_csv("out/summary.csv")
+    assert table[["status", "grade"]].to_numpy().tolist() == [["ok", "grade 0"], ["ok", "grade 1"]]
+
+
+def test_cells_follow_a_slide_that_failed_and_moved_or_whose_name_is_garbled(cohort, tiny):
+    slides = [cohort[0].rename("in/Müller.tif"), cohort[1]]
+    pathcli.detect_to_files(slides[0], "out", model=tiny)
+    pathcli.detect_to_files(slides[1], "out", model=tiny, mpp=0.5, roi="lost.json")
+    add_columns("out/summary.csv", ["grade"])
+    save(read(), encoding="cp1252")
+    pathcli.detect_to_files(slides[1].rename("b.tif"), "out", model=tiny)
+    table = pd.read_csv("out/summary.csv")
+    assert table[["status", "grade"]].to_numpy().tolist() == [["ok", "grade 1"], ["ok", "grade 0"]]
+
+
+def test_rows_follow_their_own_files_and_no_others(cohort, tiny):
+    (first,) = pathcli.detect_to_files(cohort[0], "old", model=tiny, format="csv")
+    pathcli.detect_to_files(cohort[:2], "old", model=tiny, threshold=1)
+    pathcli.detect_to_files(cohort[0], "old", model=tiny, format="csv")
+    out = Path("old").rename("out")
+    shutil.copy(out / "a.geojson.run.json", out / "backup.run.json")
+    (out / "b.geojson").unlink()
+    save(read()[:2])
+    pathcli.detect_to_files(cohort[2], "out", model=tiny)
+    table = pd.read_csv("out/summary.csv")
+    assert table["output"].tolist() == ["out/a.csv", "out/c.geojson"]
+    assert table["nuclei"][0] == first["nuclei"] > 0
+
+
+def test_a_copied_study_keeps_its_names(cohort, tiny, monkeypatch):
+    Path("in/cells.csv").write_text("x,y\n13,13\n")
+    monkeypatch.chdir("in")
+    pathcli.classify_to_files("a.tif", "cells.csv", "out", model=tiny)
+    monkeypatch.chdir(shutil.copytree(".", "../copy", copy_function=shutil.copy))
+    pathcli.classify_to_files("a.tif", "cells.csv", "out", model=tiny)
+    assert pd.read_csv("out/summary.csv")["output"].tolist() == ["out/a.geojson"]
 
 
 def test_cells_follow_a_copied_slide_but_not_a_namesake(cohort, tiny):

@@ -78,6 +78,12 @@ def test_a_marked_preview_is_neither_replaced_nor_removed(slide, model):
     assert Path("slide.preview.png").read_text() == "marked"
 
 
+def test_a_marked_preview_without_a_record_is_kept(slide, crowding):
+    Path("slide.subtype.preview.png").write_text("marked")
+    (report,) = pathcli.subtype_to_files(slide, model=crowding.model, preview=True)
+    assert "is kept" in report["error"]
+
+
 def test_a_named_file_is_replaced_but_not_the_users_file_beside_it(slide, model):
     Path("cells.csv").write_text("old")
     Path("cells.run.json").write_text('{"mine": 1}')
