@@ -155,7 +155,8 @@ def test_eval_replaces_only_its_own_unchanged_files():
 def test_train_refuses_a_folder_with_the_users_own_file(cli, name):
     Path("m").mkdir()
     Path("m", name).write_text("mine")
-    run = cli("train", "pgt", write_set(Path("data"), {"": 2}), "--mpp", 0.5, "--out", "m")
+    options = "--mpp", 0.5, "--init", "pgt-compact", "--steps", 1, "--out", "m"
+    run = cli("train", "pgt", write_set(Path("data"), {"": 2}), *options)
     assert run.status == 2 and name in run.err and Path("m", name).read_text() == "mine"
 
 
