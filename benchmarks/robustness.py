@@ -42,7 +42,7 @@ CHANGES = {
     **{f"Channel gains {', '.join(map(str, gains))}": lamp(*gains) for gains in LAMPS},
     **{f"Haematoxylin × {times}": stain(times, 1) for times in (0.3, 1.7)},
     **{f"Eosin × {times}": stain(1, times) for times in (0.3, 1.7)},
-    **{f"Blur, σ {um} µm": blur(um) for um in (0.5, 0.75, 1.0)},
+    **{f"Blur of {um} µm": blur(um) for um in (0.5, 0.75, 1.0)},
 }
 
 

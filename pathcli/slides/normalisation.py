@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 # Optical densities of haematoxylin, eosin and a residual (Ruifrok and Johnston, 2001).
 STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 UNMIXING = np.linalg.inv(STAINS).astype(np.float32)
-LEAST_AMOUNT = -0.25  # ink and black fill unmix to less, and would change colour if that grew
 BAND_PIXELS = 32_768  # which stay in the processor's cache
 
 Method = Literal["none", "white-and-stain"]  # as a model's folder names it
@@ -24,7 +23,8 @@ class Normalisation(NamedTuple):
         added = (np.subtract(self.stain_gains, 1)[:, None] * STAINS).astype(np.float32)
         for top in range(0, len(pixels), rows):
             density = self.density(pixels[top : top + rows])
-            density += (density @ UNMIXING).clip(LEAST_AMOUNT) @ added
+            # A negative amount is no stain, and scaling it would give ink or nuclei a false colour.
+            density += (density @ UNMIXING).clip(0) @ added
             light = np.exp(np.float32(np.log(256)) - density, out=density) - 0.5
             out[top : top + rows] = light.clip(0, 255).reshape(-1, *pixels.shape[1:])
         return out

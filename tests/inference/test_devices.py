@@ -44,9 +44,9 @@ def test_a_crowd_of_given_points_is_typed_in_bounded_passes(slide, model, monkey
     cells = draw_tissue(150, 120)[1][["x", "y"]][:20]
     whole, sizes, predict = pathcli.classify(slide, cells, model=model), [], type(model).predict
 
-    def counting(self, images, given):
+    def counting(self, images, given, wanted):
         sizes.extend(map(len, given))
-        return predict(self, images, given)
+        return predict(self, images, given, wanted)
 
     monkeypatch.setattr(tiling, "MOST_GIVEN", 8)
     monkeypatch.setattr(type(model), "predict", counting)

@@ -78,7 +78,7 @@ def test_unscanned_white_is_not_taken_for_glass():
 
 def test_bare_glass_and_stroma_are_not_raised_into_nuclei(model):
     noise = np.random.default_rng(0).normal(0, 3, (200, 200, 1))
-    assert view_of(noise + (200, 190, 170)).normalisation.stain_gains == (1, 1, 1)
+    assert view_of(np.add(noise, (200, 190, 170))).normalisation.stain_gains == (1, 1, 1)
     fibres = np.sin(np.arange(200) / 2)[:, None, None] * (6, 20, 12) + (232, 180, 210)
     stroma = np.pad(fibres + noise, ((0, 0), (0, 50), (0, 0)), constant_values=244)
     found = pathcli.detect(save(stroma), model=model)
