@@ -67,7 +67,7 @@ def find_tissue(view: View, thumbnail: NDArray[np.uint8] | None = None) -> Tissu
         found |= stained(seen, gain)
     if not found.any() and _is_greyscale(thinned(thumbnail)):
         raise InputError(f"{path} is a greyscale picture; pathcli needs H&E in colour")
-    if _is_dark_field(thinned(thumbnail)) and _is_dark_field(thinned(seen)):
+    if _is_dark_field(thinned(thumbnail)) and not _is_underexposed(thinned(thumbnail), view):
         raise InputError(
             f"{path} is too dark for H&E, as fluorescence is; pathcli needs bright-field RGB"
         )
@@ -143,6 +143,14 @@ def _is_greyscale(pixels: NDArray[np.uint8]) -> bool:
     low, high = (_spread(pick, pixels[..., 0], 1) for pick in (np.minimum, np.maximum))
     mottled = (low > 50) & (high < 220) & (high - low > 15)
     return bool(mottled.sum() > min(0.03 * mottled.size, 500) and np.ptp(pixels, axis=2).max() <= 1)
+
+
+def _is_underexposed(pixels: NDArray[np.uint8], view: View) -> bool:
+    """Against its own white, most of it is bright, and some of it in every colour."""
+    if not view.normalisation:
+        return False
+    light = pixels / view.normalisation.white
+    return bool(np.median(light.max(axis=2)) > 0.45 and np.percentile(light.min(axis=2), 98) > 0.55)
 
 
 def _is_dark_field(pixels: NDArray[np.uint8]) -> bool:

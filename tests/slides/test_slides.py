@@ -13,6 +13,7 @@ from pathcli.slides.pixel_size import PixelSize, pixel_size
 from pathcli.slides.sample import sample_field, write_pyramid
 from pathcli.slides.tiles import Grid
 from pathcli.slides.view import Box, View
+from pathcli.survey.normalisation import normalise
 from pathcli.survey.tissue import find_tissue
 
 
@@ -113,8 +114,9 @@ def test_greyscale_and_fluorescence_are_refused():
         (glowing.astype(np.uint8), "fluorescence"),
         (glowing[..., [0, 2, 1]].astype(np.uint8), "fluorescence"),
     ):
-        with pytest.raises(InputError, match=cause):
-            find_tissue(view_of(image))
+        for prepare in (lambda view: view, normalise):
+            with pytest.raises(InputError, match=cause):
+                find_tissue(prepare(view_of(image)))
 
 
 @pytest.mark.parametrize("size", [(1, 1), (544, 545), (1700, 900)])
