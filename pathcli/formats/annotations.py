@@ -12,6 +12,7 @@ from pathcli.formats.source import reading
 from pathcli.formats.writers.geojson import is_result
 from pathcli.slides.opening import name_of
 
+IGNORE = "Ignore*"
 NOT_DRAWN = ("detection", "cell", "tile")
 ROI_SUFFIXES = (".geojson", ".geojson.gz", ".json")
 
@@ -20,6 +21,10 @@ class Annotation(NamedTuple):
     name: str
     classification: str
     shape: Any  # a shapely polygon, in slide pixels
+
+    @property
+    def is_ignored(self) -> bool:
+        return any(own.strip(" *") == "ignore" for own in self.classification.lower().split(":"))
 
 
 def whole_image(size: tuple[int, int]) -> list[Annotation]:
@@ -52,13 +57,18 @@ def read_annotations(path: Path, size: tuple[int, int]) -> list[Annotation]:
                 continue
             name = str(properties.get("name") or f"annotation {len(annotations) + 1}")
             parts = shapely.get_parts(shape.intersection(shapely.box(0, 0, *size)))
-            if not shapely.area(parts).any():
+            missing = properties.get("isMissing") is True  # a TMA's core
+            annotation = Annotation(
+                name,
+                IGNORE if missing else class_of(feature),
+                shapely.union_all(parts[shapely.area(parts) > 0]),
+            )
+            if not (annotation.shape.area or annotation.is_ignored):
                 raise ValueError(
                     f"{name} lies outside the {size[0]} × {size[1]} image; "
                     "export the annotations of this slide, in its full-resolution pixels"
                 )
-            inside = shapely.union_all(parts[shapely.area(parts) > 0])
-            annotations.append(Annotation(name, class_of(feature), inside))
+            annotations.append(annotation)
         if not annotations:
             raise ValueError("it holds no annotation with an area; draw the region in QuPath")
     return annotations

@@ -34,6 +34,10 @@ class Box(NamedTuple):
     def size(self) -> tuple[int, int]:
         return self.right - self.left, self.bottom - self.top
 
+    @property
+    def rows_and_columns(self) -> tuple[slice, slice]:
+        return slice(self.top, self.bottom), slice(self.left, self.right)
+
     def grid(self, step: int) -> list["Box"]:
         """Boxes that cover it once, row by row."""
         return [

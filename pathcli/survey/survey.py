@@ -1,9 +1,9 @@
 """Opening an input, and deciding its pixel size, its normalisation and the area to analyse."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,22 @@ import pandas as pd
 import shapely
 from numpy.typing import NDArray
 
-from pathcli.formats.annotations import Annotation, read_annotations, roi_file, whole_image
+from pathcli.errors import InputError
+from pathcli.formats.annotations import Annotation, read_annotations, roi_file
 from pathcli.inference.model import Model
 from pathcli.nuclei.table import Points
 from pathcli.runtime.journal import Journal
 from pathcli.slides.opening import open_slide
 from pathcli.slides.pixel_size import pixel_size
 from pathcli.slides.view import View
+from pathcli.survey.area import Area
 from pathcli.survey.normalisation import normalise
 from pathcli.survey.pixel_size import estimate_pixel_size
-from pathcli.survey.tissue import Tissue, find_tissue, read_overview
+from pathcli.survey.quality import Quality, assess
+from pathcli.survey.tissue import read_overview
 
-NUDGE_PX = (1e-4, 1.7e-4)  # a nucleus on the border of two annotations belongs to one
+REASONS = {"blur": "out of focus", "ink": "under ink"}
+LEAST_USABLE = 0.1  # of the tissue; what is left of less is no sample of it
 
 
 @dataclass(frozen=True)
@@ -36,40 +40,64 @@ class Input:
     mask: bool = True
     cells: Path | pd.DataFrame | None = None
     in_batch: bool = False  # then `mpp` may not contradict the file
+    unchecked: bool = False
 
     def annotations(self, size: tuple[int, int]) -> list[Annotation]:
         return read_annotations(roi_file(self.roi, self.slide), size) if self.roi else []
-
-
-class AnnotatedArea:
-    """The area within any of some annotations."""
-
-    def __init__(self, annotations: list[Annotation], view: View) -> None:
-        self.shape = shapely.union_all([annotation.shape for annotation in annotations])
-        self.area_mm2: float = self.shape.area * math.prod(view.pixel_size[:2]) / 1e6
-        shapely.prepare(self.shape)
-
-    def contains(self, points: Points) -> NDArray[np.bool_]:
-        return shapely.intersects_xy(self.shape, points + NUDGE_PX)
-
-    def touches(self, corners: NDArray[np.float64]) -> bool:
-        return bool(self.shape.intersects(shapely.box(*corners.ravel())))
-
-    def borders(self) -> list[Points]:
-        return [*map(shapely.get_coordinates, shapely.get_rings(shapely.get_parts(self.shape)))]
 
 
 @dataclass(frozen=True)
 class Survey:
     input: Input
     view: View
-    tissue: Tissue
-    annotations: list[Annotation]
-    area: Tissue | AnnotatedArea
-    area_source: str
+    thumbnail: NDArray[np.uint8]  # as it was scanned
+    quality: Quality
+    annotations: list[Annotation]  # to analyse; none for the tissue or the whole image
+    ignored: Any  # like all shapes here, a shapely geometry in slide pixels
+
+    @cached_property
+    def left_out(self) -> dict[str, Any]:
+        """The shapes that count for nothing, by reason. They do not overlap."""
+        faults = self.quality.faults
+        if self.input.unchecked:
+            faults = dict.fromkeys(faults, shapely.Polygon())
+        return {k: shape - self.ignored for k, shape in faults.items()} | {"ignored": self.ignored}
+
+    @cached_property
+    def area(self) -> Area:
+        return self.area_of(self.annotations)
+
+    def area_of(self, annotations: list[Annotation]) -> Area:
+        return self._measured(_scope(annotations, self.view) - self._all_left_out)
+
+    def reasons(self, points: Points) -> NDArray[np.str_]:
+        """Why each point is left out; blank if it is not."""
+        inside = [shapely.intersects_xy(shape, points) for shape in self.left_out.values()]
+        return np.select(inside, list(self.left_out), "")
+
+    def physical(self, figure: float, digits: int = 6) -> float | None:
+        """No figure in mm² or µm rests on an estimated pixel size."""
+        return None if self.view.pixel_size.source == "estimate" else round(figure, digits)
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the checks would give no result at all."""
+        if self.quality.not_he:
+            return f"it does not look like H&E: {self.quality.not_he}"
+        if sum(self._shares.values()) > 1 - LEAST_USABLE:
+            causes = (REASONS[reason] for reason, share in self._shares.items() if share > 0.1)
+            return f"almost all of its tissue is {' or '.join(causes)}"
+        return None
 
     def report(self) -> dict[str, Any]:
-        return {"tissue_mm2": round(self.area.area_mm2, 6), "area_source": self.area_source}
+        scope = _scope(self.annotations, self.view)
+        excluded = {k: self._measured(scope & shape).area_mm2 for k, shape in self.left_out.items()}
+        return {
+            "tissue_mm2": self.physical(self.area.area_mm2),
+            "area_source": "roi" if self.annotations else "mask" if self.input.mask else "image",
+            "excluded_mm2": {reason: self.physical(mm2) for reason, mm2 in excluded.items()},
+            "warnings": [{"kind": k, "message": text} for k, text in self._warnings().items()],
+        }
 
     def provenance(self) -> dict[str, Any]:
         normalisation = self.view.normalisation
@@ -80,28 +108,73 @@ class Survey:
             "icc_profile": "ignored",
             "normalisation": normalisation
             and {k: list(v) for k, v in normalisation._asdict().items()},
+            "unchecked": self.input.unchecked,
         }
 
+    @cached_property
+    def _all_left_out(self) -> Any:
+        return shapely.union_all([*self.left_out.values()])
 
-def survey_pixels(scanned: View, models: Iterable[Model | None]) -> tuple[View, Tissue]:
-    """The view, normalised if any model expects that, and the tissue as the first one sees it."""
-    configs, overview = [model.config for model in models if model], read_overview(scanned)
-    wanted = any(config.normalisation != "none" for config in configs)
-    view = normalise(scanned, overview) if wanted else scanned
-    return view, find_tissue(configs[0].seen(view), overview)
+    @cached_property
+    def _shares(self) -> dict[str, float]:
+        """Of the tissue that the user asked for, what has each fault."""
+        scope, tissue = _scope(self.annotations, self.view) - self.ignored, self.quality.tissue
+        faults = {k: scope & shape for k, shape in self.quality.faults.items() if shape.area}
+        total = Area(scope, self.view, tissue).area_mm2 if faults else 0
+        return {
+            k: Area(own, self.view, tissue).area_mm2 / total for k, own in faults.items() if total
+        }
+
+    def _measured(self, shape: Any) -> Area:
+        masked = self.input.mask and not self.annotations
+        return Area(shape, self.view, self.quality.tissue if masked else None)
+
+    def _warnings(self) -> dict[str, str]:
+        size, fate = (
+            self.view.pixel_size,
+            "but is analysed" if self.input.unchecked else "and is left out",
+        )
+        warnings = {
+            reason: f"{max(share, 0.001):.1%} of the tissue is {REASONS[reason]}, {fate}"
+            for reason, share in self._shares.items()
+            if share
+        }
+        if self.quality.not_he:
+            warnings["not_he"] = str(self.refusal)
+        if size.source == "estimate":
+            warnings["estimated_mpp"] = (
+                f"no pixel size is recorded, so it was estimated as {size.mpp:g} µm/px; "
+                "give --mpp for figures in mm² and µm"
+            )
+        if not self.area.area_mm2:
+            warnings["no_tissue"] = "found no H&E tissue to analyse"
+        return warnings
+
+
+def survey(input: Input, scanned: View, models: Sequence[Model | None]) -> Survey:
+    """`models` are those that will look at the slide, the detector first."""
+    configs, thumbnail = [model.config for model in models if model], read_overview(scanned)
+    drawn = input.annotations(scanned.slide.size)
+    annotations = [own for own in drawn if not own.is_ignored]
+    ignored = shapely.union_all([own.shape for own in drawn if own.is_ignored])
+    view = normalise(scanned, thumbnail)
+    quality = assess(view, configs[0], thumbnail, _scope(annotations, view))
+    if all(config.normalisation == "none" for config in configs):
+        view = scanned
+    return Survey(input, view, thumbnail, quality, annotations, ignored)
 
 
 @contextmanager
 def open_survey(input: Input, models: Sequence[Model | None], journal: Journal) -> Iterator[Survey]:
-    """`models` are those that will look at the slide, the detector first."""
     assert models[0]
     with open_slide(input.slide) as slide:
         size = pixel_size(slide, input.mpp, in_batch=input.in_batch, estimate=estimate_pixel_size)
-        annotations = input.annotations(slide.size)
-        # The tissue is found whatever the area, since that refuses what is not H&E.
-        view, tissue = survey_pixels(View(slide, size, models[0].config.mpp, journal), models)
-        source = "roi" if annotations else "mask" if input.mask else "image"
-        drawn = AnnotatedArea(annotations or whole_image(slide.size), view)
-        yield Survey(
-            input, view, tissue, annotations, tissue if source == "mask" else drawn, source
-        )
+        surveyed = survey(input, View(slide, size, models[0].config.mpp, journal), models)
+        if surveyed.refusal and not input.unchecked:
+            raise InputError(f"{input.slide}: {surveyed.refusal}; --unchecked analyses it anyway")
+        yield surveyed
+
+
+def _scope(annotations: list[Annotation], view: View) -> Any:
+    shapes = [own.shape for own in annotations] or [shapely.box(0, 0, *view.slide.size)]
+    return shapely.union_all(shapes)

@@ -1,33 +1,53 @@
 """Where a slide has tissue. The mask errs towards keeping it."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
 from pathcli.errors import InputError
-from pathcli.slides.view import View
+from pathcli.slides.view import Box, View
+from pathcli.survey.detail import SAMPLES
+from pathcli.survey.morphology import Mask, bands_of, closed, dilated, eroded
 
 MASK_MPP = 8.0
-LARGEST_HOLE_UM2 = 20_000  # fat cells and small lumina belong to the tissue around them
+LARGEST_HOLE_UM2 = 20_000  # small lumina belong to the tissue around them
+LARGEST_FAT_UM2 = 40_000
+FAT_FULLNESS = 0.35
+FULL = SAMPLES**2
 BAND_ROWS = 128
+AREA_BLOCK = 128
 BORDER_CELLS = 1000
 REACH = 4  # the farthest pixel that bears on whether one is stained
 MAX_SLIDE_MM2 = 6_000  # a large-format slide is 3,750
 
-Mask = NDArray[np.bool_]
 
-
-@dataclass(frozen=True)
 class Tissue:
-    thumbnail: NDArray[np.uint8]  # as it was scanned
-    mask: Mask  # a pixel wider all round than the measured area, for nuclei on the edge
-    scale: NDArray[np.float64]  # slide pixels per mask pixel, x and y
-    area_mm2: float
+    def __init__(
+        self, cells: Mask, fullness: NDArray[np.uint8], scale: NDArray[np.float64]
+    ) -> None:
+        """`fullness` is each cell's, out of `FULL`. `scale` is in slide pixels, x and y."""
+        self.mask, self.scale = dilated(cells, 1), scale  # wider, for nuclei on the edge
+        # A cell on the rim is partly glass, and counts for as much as it holds.
+        self._shares = np.where(eroded(cells, 2), np.uint8(FULL), fullness * self.mask)
+
+    def area_within(self, shape: Any) -> float:
+        """In px², for a prepared shapely geometry."""
+        total, quarters = 0.0, np.array([(0.25, 0.25), (0.25, 0.75), (0.75, 0.25), (0.75, 0.75)])
+        for box in Box(0, 0, *self.mask.shape[::-1]).grid(AREA_BLOCK):
+            if not (shares := self._shares[box.rows_and_columns]).any():
+                continue
+            bounds = shapely.box(*np.add(box, (0.1, 0.1, -0.1, -0.1)) * np.tile(self.scale, 2))
+            if shape.contains(bounds):
+                total += shares.sum()
+            elif shape.intersects(bounds):
+                points = (np.argwhere(shares)[:, None, ::-1] + box[:2] + quarters) * self.scale
+                total += shapely.intersects_xy(shape, *points.T).mean(axis=0) @ shares[shares > 0]
+        return float(total * self.scale.prod() / FULL)
 
     def contains(self, points: NDArray[np.float64]) -> Mask:
         """For (N, 2) points on the slide, in slide pixels."""
@@ -57,25 +77,38 @@ def read_overview(view: View) -> NDArray[np.uint8]:
     return overview.whole()
 
 
-def find_tissue(view: View, thumbnail: NDArray[np.uint8] | None = None) -> Tissue:
-    """`thumbnail` is that of `read_overview`, if it has been read."""
-    overview, path = view.at(MASK_MPP), view.slide.path
-    thumbnail = read_overview(view) if thumbnail is None else thumbnail
-    seen = view.normalised(thumbnail)
+def find_stain(view: View, thumbnail: NDArray[np.uint8]) -> Mask:
+    """The cells of `read_overview` that have the colour of H&E."""
+    seen, path = view.normalised(thumbnail), view.slide.path
     found = stained(seen)
     if (gain := _white_balance(seen)) is not None:
         found |= stained(seen, gain)
     if not found.any() and _is_greyscale(thinned(thumbnail)):
         raise InputError(f"{path} is a greyscale picture; pathcli needs H&E in colour")
-    if _is_dark_field(thinned(thumbnail)) and not _is_underexposed(thinned(thumbnail), view):
+    if _is_dark_field(thinned(thumbnail)) and _is_dark_field(thinned(seen)):
         raise InputError(
             f"{path} is too dark for H&E, as fluorescence is; pathcli needs bright-field RGB"
         )
+    return found
 
-    mask = _close_gaps(found)
-    pixel_um2 = overview.scale.prod() * view.pixel_size.x * view.pixel_size.y
-    area_mm2 = float(np.count_nonzero(mask) * pixel_um2 / 1e6)
-    return Tissue(thumbnail, _spread(np.maximum, mask, 1), overview.scale, area_mm2)
+
+def fill_tissue(stain: Mask, fullness: NDArray[np.uint8]) -> Mask:
+    """Stained cells, with gaps of up to 50 µm, small lumina, and fat."""
+    pad = 4
+    mask = closed(np.pad(stain, pad), 3)[pad:-pad, pad:-pad]
+    for rows in bands_of(mask, 10):
+        band = mask[rows]
+        gaps, count = ndimage.label(~band)
+        areas = np.bincount(gaps.ravel()) * MASK_MPP**2
+        edges = np.concatenate([gaps[0], gaps[-1], gaps[:, 0], gaps[:, -1]])
+        cut = np.bincount(edges, minlength=count + 1)  # by the picture's edge
+        # Fat is mostly empty up to its edge, and its walls may be broken or leave the picture.
+        beside = dilated(gaps, 3)[band]
+        rims = np.bincount(beside, minlength=count + 1)
+        held = np.bincount(beside, fullness[rows][band], count + 1) / FULL
+        is_fat = (held < FAT_FULLNESS * rims) & (rims > 1.5 * cut) & (areas < LARGEST_FAT_UM2)
+        band |= (is_fat | ((cut == 0) & (areas < LARGEST_HOLE_UM2)))[gaps]
+    return mask
 
 
 def stained(pixels: NDArray[np.uint8], gain: NDArray[np.float64] | None = None) -> Mask:
@@ -90,23 +123,12 @@ def stained(pixels: NDArray[np.uint8], gain: NDArray[np.float64] | None = None) 
         purple = ((red + blue) >> 1) - green
         # Haematoxylin alone, at any strength, leaves blue less than 80 above red.
         ink = (4 * (green - red) > np.maximum(blue - red, 16)) | (blue - red > 90)
-        ink = _spread(np.maximum, ink, REACH) & (green > red - 4)  # with a stroke's faint rim
-        # Tinted glass is as faint as pale tissue, but nothing near it is brighter.
-        darker = _spread(np.maximum, green, 2) - green > 4
+        ink = dilated(ink, REACH) & (green > red - 4)  # with a stroke's faint rim
+        # Tinted or vignetted glass is as faint as pale tissue, but it is level or a smooth slope.
+        darker = closed(np.pad(green, 2, "edge"), 2)[2:-2, 2:-2] - green > 2
         own = ~ink & ((purple > 25) | ((purple > 3) & darker))
         found[top : top + BAND_ROWS] = own[above : above + BAND_ROWS]
     return found
-
-
-def _spread(pick: np.ufunc, values: NDArray[Any], radius: int) -> NDArray[Any]:
-    """The greatest or least in a square around each value; many times faster than scipy's."""
-    for _ in "yx":
-        out = values.copy(order="K")
-        for step in range(1, radius + 1):
-            pick(out[step:], values[:-step], out=out[step:])
-            pick(out[:-step], values[step:], out=out[:-step])
-        values = out.T
-    return values
 
 
 def thinned(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -119,28 +141,14 @@ def _white_balance(pixels: NDArray[np.uint8]) -> NDArray[np.float64] | None:
     """Yellowed mountant or a camera's cast hides pale stain, until the glass is made white."""
     pixels = thinned(pixels)
     green = pixels[..., 1]
-    flat = _spread(np.maximum, green, 2) - _spread(np.minimum, green, 2) <= 4
+    flat = dilated(green, 2) - eroded(green, 2) <= 4
     glass = pixels[flat & (green > 150) & (pixels.min(axis=2) < 255)]  # 255 was never scanned
     return 255 / np.median(glass, axis=0).clip(128) if len(glass) >= 25 else None
 
 
-def _close_gaps(stained: Mask) -> Mask:
-    """Bridges gaps of up to 50 µm, and fills small holes."""
-    pad = 4
-    mask = _spread(np.minimum, _spread(np.maximum, np.pad(stained, pad), 3), 3)
-    # Each run of rows with tissue is filled by itself, so that empty glass costs nothing.
-    for (rows,) in ndimage.find_objects(ndimage.label(mask.any(axis=1))[0]):
-        band = mask[rows.start - 1 : rows.stop + 1]
-        gaps, _ = ndimage.label(~band)
-        small = np.bincount(gaps.ravel()) * MASK_MPP**2 < LARGEST_HOLE_UM2
-        small[gaps[0, 0]] = False  # the glass around it all
-        band |= small[gaps]
-    return mask[pad:-pad, pad:-pad]
-
-
 def _is_greyscale(pixels: NDArray[np.uint8]) -> bool:
     """No colour at all, yet more mottled mid-tones than glass, dust or ink have."""
-    low, high = (_spread(pick, pixels[..., 0], 1) for pick in (np.minimum, np.maximum))
+    low, high = eroded(pixels[..., 0], 1), dilated(pixels[..., 0], 1)
     mottled = (low > 50) & (high < 220) & (high - low > 15)
     return bool(mottled.sum() > min(0.03 * mottled.size, 500) and np.ptp(pixels, axis=2).max() <= 1)
 

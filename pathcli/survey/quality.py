@@ -1,0 +1,123 @@
+"""Where the model cannot be trusted, and whether a slide is H&E at all."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from pathcli.inference.model import ModelConfig
+from pathcli.slides.view import View
+from pathcli.survey.area import shape_of
+from pathcli.survey.detail import REDDISH, SCARLET, SOLID_RED, WARM, Detail, inspect
+from pathcli.survey.morphology import Mask, bands_of, dilated, eroded, opened
+from pathcli.survey.tissue import FULL, MASK_MPP, Tissue, fill_tissue, find_stain
+
+# All lengths are in cells of the overview.
+RIM = 2  # by which a place is widened, since its edge looks like its good neighbours
+NEAR, FAR = 7, 25  # the windows in which cells vote on focus
+RED_REACH = 12  # of red ink, from where it is certain, over tissue
+LEAST_STROKE = 8
+LEAST_FOREIGN = 40  # less is dirt
+BROWN_SHARE = 0.02
+STRONGEST_CAST = 0.42  # no lamp has less of one colour, against another
+
+
+class Quality(NamedTuple):
+    tissue: Tissue  # with its faulty parts, and without ink on glass
+    faults: dict[str, Any]  # a shapely geometry for each of `blur` and `ink`
+    not_he: str | None
+
+
+def assess(view: View, config: ModelConfig, thumbnail: NDArray[np.uint8], scope: Any) -> Quality:
+    """`view` is normalised. Only the surroundings of the shape `scope` are looked at closely."""
+    assert view.normalisation
+    overview, white = view.at(MASK_MPP), np.array(view.normalisation.white)
+    if white.min() < STRONGEST_CAST * white.max():  # ink covers all of it
+        white[:] = white.max()
+    stain = find_stain(config.seen(view), thumbnail)
+    wanted = stain.copy()
+    for channel, level in enumerate(white):
+        wanted |= thumbnail[..., channel] < 0.85 * level
+    near = scope.buffer(2 * FAR * overview.scale.max(), quad_segs=1)
+    shapely.prepare(near)
+    detail = inspect(overview, dilated(wanted, RIM), near, white.tolist())
+
+    ink = _ink(detail)
+    tissue = fill_tissue(stain & ~ink, np.where(ink, FULL, detail.cover)) & ~ink
+    faults = {"blur": _blur(tissue, detail) & ~ink, "ink": ink}
+    under = _tissue_under(ink, detail)
+    # Ink fills a cell as tissue does, so the rim of the mask must not reach into it.
+    fullness = np.where(ink, under * np.uint8(FULL), detail.cover)
+    return Quality(
+        Tissue(tissue | under, fullness, overview.scale),
+        {reason: shape_of(cells, overview.scale) for reason, cells in faults.items()},
+        _why_not_he(tissue, ink, detail),
+    )
+
+
+def _ink(detail: Detail) -> Mask:
+    dark = dilated(opened(detail.veiled, 1), 1) | _strokes(detail.inky, ~detail.inky)
+    return dilated(dark | _red_ink(detail), RIM)
+
+
+def _red_ink(detail: Detail) -> Mask:
+    """Blood is as red as a pen. But it is in focus, has gaps, and lies in tissue, not on glass."""
+    reddish, scarlet, solid = (detail.redness >= n for n in (REDDISH, SCARLET, SOLID_RED))
+    if not scarlet.any():
+        return scarlet
+    smooth = scarlet & (detail.focus <= 0)
+    structure = detail.redness[(detail.focus > 0) & (detail.cover == FULL)]
+    if len(structure) > LEAST_FOREIGN and (structure >= WARM).mean() > 0.7:
+        return dilated(eroded(smooth, 3), 4)  # this laboratory's eosin is red too
+    certain = eroded(smooth, 1) | eroded(solid, 1) | _strokes(scarlet, detail.cover < FULL // 2)
+    return ndimage.binary_dilation(certain, np.ones((3, 3)), RED_REACH, reddish)
+
+
+def _strokes(cells: Mask, ground: Mask) -> Mask:
+    """The patches of some size whose surroundings are mostly that ground."""
+    if not cells.any():
+        return cells
+    patches, count = ndimage.label(cells, np.ones((3, 3)))
+    around = dilated(patches, 2) * ~dilated(cells, 1)
+    on_ground, rims = (
+        np.bincount(own, minlength=count + 1) for own in (around[ground], around.ravel())
+    )
+    return ((np.bincount(patches.ravel()) >= LEAST_STROKE) & (2 * on_ground > rims))[
+        patches
+    ] & cells
+
+
+def _tissue_under(ink: Mask, detail: Detail) -> Mask:
+    """Ink is out of focus, so what is sharp within it is tissue. Its own edge does not count."""
+    return ink & (_vote(detail.focus * eroded(ink, 2 * RIM + 2), FAR) > 0.1)
+
+
+def _blur(tissue: Mask, detail: Detail) -> Mask:
+    """Plain places, such as fat, mucin and smooth stroma, go with what is around them."""
+    near = dilated(tissue, 1)
+    focus = detail.focus * near
+    if not (focus < 0).any():
+        return np.zeros_like(tissue)
+    votes = _vote(focus, NEAR)
+    votes = np.where(np.abs(votes) < 0.15, _vote(focus, FAR), votes)
+    return dilated(opened(votes < -0.02, 2), RIM) & near
+
+
+def _why_not_he(tissue: Mask, ink: Mask, detail: Detail) -> str | None:
+    seen = (detail.focus != 0) & ~ink
+    brown, pink, cover = (int(own[seen].sum()) for own in (detail.brown, detail.pink, detail.cover))
+    if brown > max(pink, BROWN_SHARE * cover, LEAST_FOREIGN * FULL):
+        return "it has more brown than pink, as an immunostain has"
+    solid = eroded((detail.focus > 0) & (detail.cover > FULL // 2) & ~ink, 1)
+    if (solid & ~tissue).sum() > max(LEAST_FOREIGN, (solid & tissue).sum()):
+        return "most of it has the colour of neither stain"
+    return None
+
+
+def _vote(focus: NDArray[np.int8], window: int) -> NDArray[np.float32]:
+    votes = np.zeros(focus.shape, np.float32)
+    for rows in bands_of(focus != 0, window):
+        ndimage.uniform_filter(focus[rows].astype(np.float32), window, votes[rows])
+    return votes
