@@ -1,5 +1,6 @@
 """One picture, saved in the ways that scanners and converters save it."""
 
+import struct
 from pathlib import Path
 
 import imagecodecs
@@ -17,6 +18,10 @@ LEICA = """<scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">
 <scanSettings><objectiveSettings><objective>20</objective></objectiveSettings>
 <illuminationSettings><illuminationSource>brightfield</illuminationSource>
 </illuminationSettings></scanSettings></image></collection></scn>"""
+CZI = """<ImageDocument><Metadata>
+<Information><Image><SizeX>{}</SizeX><SizeY>{}</SizeY></Image></Information>
+<Scaling><Items><Distance Id="X"><Value>5e-7</Value></Distance>
+<Distance Id="Y"><Value>5e-7</Value></Distance></Items></Scaling></Metadata></ImageDocument>"""
 
 
 def tiff(path, pixels, mpp=0.5, **options):
@@ -49,6 +54,75 @@ def leica(path, pixels, offset=(700, 300), compression="deflate"):
     text = LEICA.format(*size, *(500 * n for n in (*size, *offset)))
     options = {"tile": (64, 64), "compression": compression, "metadata": None}
     return tiff(path, pixels, description=text, **options)
+
+
+def _element(group, number, kind, value):
+    if kind in ("US", "UL"):
+        value = value.to_bytes(2 if kind == "US" else 4, "little")
+    elif isinstance(value, str):
+        value = (value + ("\0" if kind == "UI" else " ") * (len(value) % 2)).encode()
+    elif kind == "SQ":
+        value = struct.pack("<HHI", 0xFFFE, 0xE000, len(value)) + value
+    layout = "<HH2s2xI" if kind in ("SQ", "OB") else "<HH2sH"
+    return struct.pack(layout, group, number, kind.encode(), len(value)) + value
+
+
+def dicom(path, pixels, mpp, tile=128):
+    """One level of a series, padded to whole tiles as Philips does."""
+    pixels = np.pad(pixels, [(0, -n % tile) for n in pixels.shape[:2]] + [(0, 0)], "maximum")
+    height, width, _ = pixels.shape
+    frames = pixels.reshape(height // tile, tile, width // tile, tile, 3).swapaxes(1, 2)
+    slide_class, spacing = "1.2.840.10008.5.1.4.1.1.77.1.6", f"{mpp / 1000}\\{mpp / 1000}"
+    meta = _element(2, 2, "UI", slide_class) + _element(2, 0x10, "UI", "1.2.840.10008.1.2.1")
+    bits = {0x100: 8, 0x101: 8, 0x102: 7, 0x103: 0}
+    elements = [
+        (8, 8, "CS", "ORIGINAL\\PRIMARY\\VOLUME\\NONE"),
+        (8, 0x16, "UI", slide_class),
+        (8, 0x18, "UI", f"1.2.3.{width}"),
+        (0x20, 0xE, "UI", "1.2.3"),
+        (0x20, 0x9311, "CS", "TILED_FULL"),
+        (0x28, 2, "US", 3),
+        (0x28, 4, "CS", "RGB"),
+        (0x28, 6, "US", 0),
+        (0x28, 8, "IS", str(height * width // tile**2)),
+        *((0x28, n, "US", value) for n, value in {0x10: tile, 0x11: tile, **bits}.items()),
+        (0x48, 6, "UL", width),
+        (0x48, 7, "UL", height),
+        (0x5200, 0x9229, "SQ", _element(0x28, 0x9110, "SQ", _element(0x28, 0x30, "DS", spacing))),
+        (0x7FE0, 0x10, "OB", frames.tobytes()),
+    ]
+    start = bytes(128) + b"DICM" + _element(2, 0, "UL", len(meta)) + meta
+    Path(path).write_bytes(start + b"".join(_element(*own) for own in elements))
+
+
+def czi(path, pixels, jpeg_xr=False):
+    """One tile at 0.5 µm/px."""
+
+    def segment(name, body):
+        return struct.pack("<16sqq", name, len(body), len(body)) + body
+
+    height, width, _ = pixels.shape
+    data = imagecodecs.jpegxr_encode(pixels) if jpeg_xr else pixels[..., ::-1].tobytes()
+    entry = struct.pack("<2siqii6xi", b"DV", 3, 544, 0, 4 * jpeg_xr, 2)
+    for axis, side in ((b"X", width), (b"Y", height)):
+        entry += struct.pack("<4siifi", axis, 0, side, 0, side)
+    head = (struct.pack("<iiq", 0, 0, len(data)) + entry).ljust(256, b"\0")
+    xml = CZI.format(width, height).encode()
+    parts = [
+        segment(b"ZISRAWSUBBLOCK", head + data),
+        segment(b"ZISRAWDIRECTORY", struct.pack("<i124x", 1) + entry),
+        segment(b"ZISRAWMETADATA", struct.pack("<i252x", len(xml)) + xml),
+        segment(b"ZISRAWATTDIR", bytes(256)),
+    ]
+    places = 544 + np.cumsum([len(part) for part in parts[:3]])
+    start = segment(b"ZISRAWFILE", struct.pack("<i48xqq4xq432x", 1, *places))
+    Path(path).write_bytes(start + b"".join(parts))
+
+
+def retag(path, page=0, **values):
+    with tifffile.TiffFile(path, mode="r+") as file:
+        for name, value in values.items():
+            file.pages[page].tags[name].overwrite(value)
 
 
 def _planes(pixels):
@@ -105,4 +179,5 @@ LOSSLESS = {
     ),
     "deflate.svs": lambda path, x: aperio(path, x, compression="deflate"),
     "bounds.scn": leica,
+    "plain.czi": czi,
 }

@@ -60,6 +60,7 @@ class Classify(Detect):
                 yield result
             return
         size, name = view.pixel_size, str(given) if isinstance(given, Path) else "the table"
+        view.slide.check_upright(name)
         cells = read_cells(given, None if size.source == "estimate" else size[:2])
         check_inside(cells.points, view.slide.size, size.mpp, name)
         with closing(examine_nuclei(view, cells.points, model, view.slide.path.name)) as parts:

@@ -8,6 +8,10 @@ from PIL import Image
 
 from pathcli.slides.slide import GLASS
 
+TO_CHROMA = np.array([[-0.169, 0.5], [-0.331, -0.419], [0.5, -0.081]])  # from RGB to Cb and Cr
+# How much gaudier samples are as YCbCr than as RGB: under 1.4 if they are YCbCr, else over 2.9.
+LIMIT_IF_TAGGED, LIMIT_IF_NOT = 2.8, 1.5
+
 
 def on_glass(image: Image.Image) -> Image.Image:
     """Transparent pixels were never scanned."""
@@ -17,6 +21,17 @@ def on_glass(image: Image.Image) -> Image.Image:
     glass = Image.new("RGB", image.size, GLASS)
     glass.paste(image, mask=image)
     return glass
+
+
+def is_ycbcr(samples: NDArray[np.uint8], tagged: bool) -> bool:
+    """Converters get the tag wrong both ways. Read rightly, (N, 3) samples are less gaudy."""
+
+    def gaudiness(chroma: NDArray[np.float64]) -> float:
+        """The tint counts for little, since it is all that tells for bare glass alone."""
+        return float((chroma.var(axis=0) + chroma.mean(axis=0) ** 2 / 32).sum())
+
+    limit = LIMIT_IF_TAGGED if tagged else LIMIT_IF_NOT
+    return gaudiness(samples[:, 1:] - 128.0) < limit * gaudiness(samples @ TO_CHROMA)
 
 
 def white_level(pixels: NDArray[np.number]) -> int | None:

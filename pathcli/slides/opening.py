@@ -10,11 +10,12 @@ import openslide
 import tifffile
 from PIL import UnidentifiedImageError
 
-from pathcli.errors import InputError, first_line
+from pathcli.errors import InputError
 from pathcli.runtime.files import size_of
+from pathcli.slides.dicom import DicomSlide
 from pathcli.slides.plain import PlainImage
 from pathcli.slides.scanned import ScannedSlide, open_safely
-from pathcli.slides.slide import Slide
+from pathcli.slides.slide import Slide, unreadable
 from pathcli.slides.tiff import TiffSlide
 from pathcli.slides.tiff_layout import open_tiff
 
@@ -39,15 +40,13 @@ def open_slide(path: Path) -> Slide:
             "it reads OpenSlide's formats, TIFF, OME-TIFF, PNG and JPEG"
         ) from error
     except Exception as error:  # a damaged header breaks a parser in any way at all
-        raise InputError(
-            f"{path} cannot be read ({first_line(error)}); copy or export it again"
-        ) from error
+        raise unreadable(path, error) from error
 
 
 def _open(path: Path) -> Slide:
     if path.is_dir():
         if files := dicom_series(path):
-            return ScannedSlide(path, files[0])
+            return DicomSlide(path, files)
         raise InputError(f"{path} is a folder, and holds no slide or more than one")
     if not size_of(path):
         raise InputError(f"{path} is empty; copy it again, whole")
@@ -55,6 +54,8 @@ def _open(path: Path) -> Slide:
     if suffix in UNREAD_SUFFIXES:
         raise InputError(f"{path} is in a format that pathcli does not read; save it as OME-TIFF")
     vendor = openslide.OpenSlide.detect_format(path)
+    if vendor == "dicom":
+        return DicomSlide(path, files_of(path))
     if vendor not in (None, "generic-tiff", "aperio"):
         return ScannedSlide(path, path)
     if vendor is None and suffix in {".dcm", *SCANNER_SUFFIXES}:  # it may start with a thumbnail
@@ -67,17 +68,18 @@ def _open(path: Path) -> Slide:
     # OpenSlide decodes several times slower, and misreads 16 bits, planes and OME's pixel size.
     with ExitStack() as stack:
         tiff = stack.enter_context(open_tiff(path))
-        if vendor == "aperio" and not _is_whole_jpeg(tiff):
+        if vendor == "aperio" and _needs_openslide(tiff):
             return ScannedSlide(path, path)
         slide = TiffSlide(path, tiff)
         stack.pop_all()
         return slide
 
 
-def _is_whole_jpeg(tiff: tifffile.TiffFile) -> bool:
+def _needs_openslide(tiff: tifffile.TiffFile) -> bool:
     """OpenSlide knows Aperio's JPEG 2000, and fills a missing tile from another level."""
     pages = [level.keyframe for level in tiff.series[0].levels]
-    return all(page.compression == 7 and all(page.databytecounts) for page in pages)
+    is_whole_jpeg = all(page.compression == 7 and all(page.databytecounts) for page in pages)
+    return any(pages[0].databytecounts) and not is_whole_jpeg
 
 
 def list_slides(folder: Path) -> list[Path]:

@@ -6,13 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import simplejpeg
-from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from PIL.BmpImagePlugin import BmpImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from pathcli.slides.colour import on_glass, to_8_bits, white_level
+from pathcli.slides.pixel_size import PRINT_MPP
 from pathcli.slides.slide import MAX_HELD_PIXELS, Pair, Slide
 
 READERS = (PngImageFile, JpegImageFile, BmpImageFile, WebPImageFile)
@@ -26,10 +27,12 @@ class PlainImage(Slide):
             self._check_size(self.size, MAX_HELD_PIXELS, "save it as a tiled TIFF")
             if Image.getmodebase(image.mode) == "L":
                 raise self._not_colour()
-            dpi = [float(value) for value in image.info.get("dpi", ())]
-            if dpi and all(0 < value < math.inf for value in dpi):
-                self.stated_mpp = (25400 / dpi[0], 25400 / dpi[1])
-            self._pixels = on_glass(_decoded(image, path))
+            self.stated_mpp, decoded = _stated_mpp(image), _decoded(image, path)
+            if decoded.mode == "RGBA" and not decoded.getbbox():
+                raise self._no_pixels()
+            self._pixels = on_glass(decoded)
+            with suppress(SyntaxError, ValueError):  # no viewer obeys a broken tag
+                self.orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
 
     def read(self, corner: Pair, level: int, size: Pair) -> Image.Image:
         return self._pixels.crop((*corner, corner[0] + size[0], corner[1] + size[1]))
@@ -48,6 +51,20 @@ def _open(path: Path) -> ImageFile.ImageFile:
             with suppress(SyntaxError):
                 return reader(path)
     raise UnidentifiedImageError
+
+
+def _stated_mpp(image: Image.Image) -> tuple[float, float] | None:
+    dpi = [float(value) for value in image.info.get("dpi", ())]
+    if not dpi or not all(0 < value < math.inf for value in dpi):
+        return None
+    if image.info.get("jfif_unit") == 1 and not _is_round(dpi[0]) and _is_round(dpi[0] + 2**16):
+        return None  # it overflowed JPEG's 16 bits, as anything finer than 0.39 µm/px does
+    return 25400 / dpi[0], 25400 / dpi[1]
+
+
+def _is_round(dpi: float) -> bool:
+    """Whether it is a pixel size of three decimals, or a printer's resolution."""
+    return dpi <= 25400 / PRINT_MPP or abs(25400 / round(25400 / dpi, 3) - dpi) < 1
 
 
 def _decoded(image: ImageFile.ImageFile, path: Path) -> Image.Image:

@@ -34,6 +34,8 @@ def _crashes(file: Path, version: str) -> bool:
 
 
 class ScannedSlide(Slide):
+    from_scanner = True
+
     def __init__(self, path: Path, file: Path) -> None:
         """`file` is `path`, or one of its files if that is a DICOM folder."""
         super().__init__(path)

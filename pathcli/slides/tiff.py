@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import lru_cache
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ SHRINKS = (8, 16)  # levels made up from the coarsest, so that an overview needs
 CACHED_PIXELS = 16_000_000
 CACHED_ROWS = 3000  # of strips: what a row of the network's tiles spans at the finest pixel size
 SURVEYED_SEGMENTS = 16
+COMPARED_PX = 128
+LEAST_LIKENESS = 0.3  # the correlation of a smaller copy with the picture
 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # its faults become our errors
 
@@ -41,16 +43,20 @@ class TiffSlide(Slide):
         super().__init__(path)
         self._tiff, layout, lock = tiff, Layout(tiff), threading.Lock()
         self.size, self.stated_mpp = layout.size, layout.mpp
+        self.from_scanner = layout.from_scanner
+        self.orientation = layout.page.tags.valueof("Orientation", 1)
         self._check_size(self.size)
         self._mode = self._check_kind(layout)
 
         stored = [Segments(pages, lock) for pages in layout.levels]
         full = stored[0]
         self._check_size(full.step, MAX_HELD_PIXELS, "save it as a tiled TIFF")
+        if full.is_empty:
+            raise self._no_pixels()
         self._colours: Any = layout.page.colormap
         is_deep = layout.page.dtype != np.uint8 and self._mode != "P"
         self._white = _find_white(full) if is_deep else 255
-        self._levels = _levels(stored)
+        self._levels = _levels([own for own in stored if not own.is_empty])
         self.downsamples = tuple(level.downsample for level in self._levels)
 
         width, height = full.step
@@ -59,6 +65,10 @@ class TiffSlide(Slide):
         self._turn = nullcontext() if full.tiled else threading.Lock()
         self._segment = lru_cache(room)(self._read_segment)
         self._shrunk = lru_cache(64)(self._decode)  # by content: glass is often one tile repeated
+
+        smaller = (Segments(pages, lock) for pages in layout.possible_copies)
+        if (count := layout.pictures + sum(map(self._differs, smaller))) > 1:
+            raise InputError(f"{path} holds {count} scenes, planes or pages; export one to a file")
 
     def read(self, corner: Pair, level: int, size: Pair) -> Image.Image:
         segments, shrink, downsample = self._levels[level]
@@ -100,17 +110,26 @@ class TiffSlide(Slide):
             raise self._not_colour(f"stores its colours as {kind}, not RGB")
         if layout.names_dyes or channels != Image.getmodebands(MODES[kind]):
             raise self._not_colour(f"has {channels} channels of fluorescence or multiplex")
-        if (count := layout.pictures) > 1:
-            raise InputError(
-                f"{self.path} holds {count} scenes, planes or pages; export one to a file"
-            )
         if kind == "RGB" and any(page.extrasamples[:1]):
             return "RGBa" if page.extrasamples[0] == 1 else "RGBA"
-        # JPEG's decoder gives RGB, and OME's planes are RGB whatever their tag says.
+        # A deep JPEG's decoder gives RGB too, and OME's planes are RGB whatever their tag says.
         is_jpeg = page.compression in tifffile.TIFF.IMAGE_COMPRESSIONS
-        if kind == "YCBCR" and is_jpeg and (page.shaped[-1] == 3 or self._tiff.is_ome):
-            return "RGB"
-        return MODES[kind]
+        as_rgb = page.dtype == np.uint8 or (is_jpeg and (page.shaped[-1] == 3 or self._tiff.is_ome))
+        return "RGB" if kind == "YCBCR" and as_rgb else MODES[kind]
+
+    def _differs(self, smaller: Segments) -> bool:
+        """Whether a picture of the same proportions shows something else."""
+        factor, pairs = downsample_of(smaller.size, self.size) or 1, []
+        for (left, top), samples in smaller.fullest():
+            theirs = samples[:COMPARED_PX, :COMPARED_PX, :3].mean(axis=2)
+            x, y, width, height = (round(n * factor) for n in (left, top, *theirs.shape[::-1]))
+            shrunk = self.read((x, y), 0, (width, height)).resize(theirs.shape[::-1])
+            ours = np.mean(shrunk, axis=2)
+            pairs.append([(own - own.mean()).ravel() for own in (ours, theirs)])
+        if not pairs:
+            return False
+        (own, shared), (_, other) = np.cov(np.concatenate(pairs, axis=1))
+        return bool(other > 0 and shared <= LEAST_LIKENESS * math.sqrt(own * other))
 
     def _read_segment(self, level: int, column: int, row: int) -> NDArray[np.uint8] | None:
         segments, shrink, _ = self._levels[level]
@@ -144,13 +163,5 @@ def _levels(stored: Sequence[Segments]) -> list[Level]:
 
 def _find_white(segments: Segments) -> int:
     """From a few segments spread over the picture, passing over fill."""
-    columns, rows = segments.grid
-    whites = []
-    for index in np.random.default_rng(0).permutation(columns * rows).tolist():
-        place = index % columns, index // columns
-        if any(data := segments.encoded(*place)):
-            samples = segments.decoded(data, segments.size_of(*place))
-            whites += [white] if (white := white_level(samples)) else []
-        if len(whites) == SURVEYED_SEGMENTS:
-            break
-    return max(whites, default=255)
+    whites = filter(None, map(white_level, segments.spread()))
+    return max(islice(whites, SURVEYED_SEGMENTS), default=255)

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import tifffile
 from tifffile import TiffFile, TiffPage, TiffPageSeries
 
-from pathcli.slides.pixel_size import AGREEMENT
+from pathcli.slides.pixel_size import COARSEST_MPP
 from pathcli.slides.slide import Pair
 
 # By OME's names, ImageJ's, and the numbers of the ResolutionUnit tag.
@@ -20,6 +20,7 @@ UM_PER_UNIT: dict[Any, float] = {
 DYES = r"dapi|hoechst|fitc|tritc|gfp|alexa|opal|\bcy\d|\baf\d|texas"
 COLOUR_NAMES = ["red", "green", "blue"]
 NOT_SCENES = "label|macro|thumbnail|overview"
+MOST_COMPARED = 8  # a picture of the same proportions that is yet smaller is a thumbnail
 
 
 class Described(NamedTuple):
@@ -52,6 +53,9 @@ class Layout:
         # Where a pixel has several samples, some writers call those the channels.
         in_pages = "C" in series.axes and self.page.samplesperpixel == 1
         self._channel_pages = series.shape[series.axes.index("C")] if in_pages else 1
+        # tifffile takes any page of half the size for a level.
+        others = [level for own in tiff.series for level in own.levels if level is not series]
+        self._others = list(filter(self._may_be_scene, others))
 
     @property
     def channels(self) -> int:
@@ -68,19 +72,24 @@ class Layout:
         """Scenes, planes and pages, any of which might be the one that the user means."""
         if len(self._series.pages) < self._channel_pages:
             raise ValueError("its channels have no pages of their own; OME-TIFF's do")
-        others = [own for own in self._tiff.series if own is not self._series]
         planes = len(self._series.pages) // self._channel_pages * self.page.imagedepth
-        return planes + sum(map(self._is_scene, others))
+        return planes + sum(not self._downsample(own) for own in self._others)
+
+    @property
+    def possible_copies(self) -> list[list[Any]]:
+        """The pages of smaller pictures: unmarked levels or other scenes, as their pixels tell."""
+        near = (own for own in self._others if 1 < self._downsample(own) <= MOST_COMPARED)
+        return [list(own.pages)[: self._channel_pages] for own in near]
+
+    @property
+    def from_scanner(self) -> bool:
+        return bool(self._aperio_mpp or self._tiff.is_qpi)
 
     @property
     def levels(self) -> list[list[Any]]:
         """Each one's pages, in the order red, green, blue. Half a size alone makes no level."""
         full, *smaller = self._series.levels
-        flagged = (
-            level
-            for level in smaller
-            if self._tiff.is_svs or level.keyframe.is_reduced or level.keyframe.is_subifd
-        )
+        flagged = filter(self._is_level, smaller)
         levels, names = [list(level.pages) for level in (full, *flagged)], self._own.channels
         if self._channel_pages == 3 and sorted(names) == sorted(COLOUR_NAMES):
             return [[pages[names.index(name)] for name in COLOUR_NAMES] for pages in levels]
@@ -89,8 +98,8 @@ class Layout:
     @property
     def mpp(self) -> tuple[float, float] | None:
         tiff, page = self._tiff, self.page
-        if aperio := tiff.is_svs and re.search(r"\|MPP = (\d+[.,]?\d*)", page.description):
-            return (float(aperio[1].replace(",", ".")),) * 2
+        if aperio := self._aperio_mpp:
+            return aperio, aperio
         unit: Any = page.resolutionunit
         if unit == tifffile.RESUNIT.NONE:
             unit = (tiff.imagej_metadata or {}).get("unit")
@@ -98,18 +107,27 @@ class Layout:
         tagged = (length / across, length / down) if length and across and down else None
         return self._own.mpp or tagged
 
-    def _is_scene(self, other: TiffPageSeries) -> bool:
+    @property
+    def _aperio_mpp(self) -> float | None:
+        found = self._tiff.is_svs and re.search(r"\|MPP = (\d+[.,]?\d*)", self.page.description)
+        return float(found[1].replace(",", ".")) if found else None
+
+    def _is_level(self, other: TiffPageSeries) -> bool:
+        return self._tiff.is_svs or other.keyframe.is_reduced or other.keyframe.is_subifd
+
+    def _may_be_scene(self, other: TiffPageSeries) -> bool:
+        """Labels and macros have such names, or coarse pixels, or few."""
         size = _size(other.keyframe)
-        is_smaller_copy = size[0] < 0.6 * self.size[0] and downsample_of(size, self.size)
-        if (
-            is_smaller_copy
-            or other.keyframe.is_reduced
-            or re.search(NOT_SCENES, other.name.lower())
-        ):
+        if self._is_level(other) or re.search(NOT_SCENES, other.name.lower()):
             return False
         if self._own.mpp and (mpp := self._described.get(size, Described()).mpp):
-            return math.isclose(mpp[0], self._own.mpp[0], rel_tol=AGREEMENT)
+            return mpp[0] <= max(COARSEST_MPP, self._own.mpp[0])
         return math.prod(size) > math.prod(self.size) / 10
+
+    def _downsample(self, other: TiffPageSeries) -> float:
+        """0 unless it has the size of a smaller copy."""
+        size = _size(other.keyframe)
+        return (size[0] < 0.6 * self.size[0] and downsample_of(size, self.size)) or 0
 
 
 def downsample_of(level: Pair, full: Pair) -> float | None:

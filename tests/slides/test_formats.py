@@ -1,15 +1,17 @@
 import shutil
 import struct
 import zlib
+from itertools import product
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import openslide
 import pytest
 import tifffile
 from drawing import agreement, draw_tissue
 from PIL import Image, ImageCms
-from slide_files import LOSSLESS, aperio, leica, ome, tiff
+from slide_files import LOSSLESS, aperio, czi, dicom, leica, ome, retag, tiff
 
 import pathcli
 from pathcli import InputError
@@ -77,6 +79,65 @@ def test_jpeg_in_strips_and_in_planes():
     ome("a.ome.tif", np.moveaxis(PIXELS, 2, 0), "CYX", photometric="minisblack", compression="jpeg")
     for name in ("strips.tif", "a.ome.tif"):
         assert np.abs(read_all(name) - PIXELS.astype(int)).mean() < 4
+
+
+@pytest.mark.parametrize(
+    ("layout", "tag"), [*product(["planes", "bare", "jfif"], ["RGB", "YCBCR"]), ("jpeg2000", "RGB")]
+)
+@pytest.mark.parametrize("stored", ["RGB", "YCbCr"])
+@pytest.mark.parametrize("pixels", [PIXELS, np.full_like(PIXELS, 240)], ids=["tissue", "glass"])
+def test_the_pixels_tell_rgb_from_ycbcr_whatever_the_tags_say(tag, stored, layout, pixels):
+    samples = np.asarray(Image.fromarray(pixels).convert(stored))
+    if layout == "planes":
+        tiff("a.tif", np.moveaxis(samples, 2, 0), compression="jpeg", planarconfig="separate")
+    elif layout == "jpeg2000":
+        tiff("a.tif", samples, compression="jpeg2000")
+    else:
+        as_it_is = {"colorspace": "YCbCr", "outcolorspace": "YCbCr", "subsampling": "444"}
+        jpeg = imagecodecs.jpeg8_encode(samples, 95, **as_it_is)
+        strips = iter([jpeg if layout == "jfif" else jpeg[:2] + jpeg[20:]])
+        shape = {"shape": pixels.shape, "dtype": "uint8", "rowsperstrip": 272}
+        tiff("a.tif", strips, compression="jpeg", **shape)
+    retag("a.tif", PhotometricInterpretation=tifffile.PHOTOMETRIC[tag])
+    assert np.abs(read_all("a.tif") - pixels.astype(int)).mean() < 4
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tif"])
+def test_a_turned_picture_is_read_as_stored_and_takes_no_labels(cli, name):
+    Path("set").mkdir()
+    exif = Image.Exif()
+    exif[274] = 3
+    Image.fromarray(PIXELS).save(path := Path("set", name), exif=exif)
+    DRAWN.to_csv("set/a.csv", index=False)
+    assert np.abs(read_all(path) - PIXELS.astype(int)).mean() < 8
+    others = ["eval set", f"classify {path} --cells set/a.csv"] if name == "a.jpg" else []
+    for command in ("train pgt set --out model", *others):
+        run = cli(*command.split(), "--mpp", 0.5)
+        assert run.status == 1 and "orientation tag" in run.err
+
+
+@pytest.mark.parametrize(("dpi", "mpp"), [(101_600, None), (50_800, 0.5), (40_968, 0.62)])
+def test_a_resolution_that_overflowed_a_jpeg_is_not_believed(dpi, mpp):
+    Image.fromarray(PIXELS).save("a.jpg", dpi=(dpi % 2**16,) * 2)
+    assert open_slide(Path("a.jpg")).stated_mpp == (mpp and pytest.approx((mpp, mpp), abs=1e-4))
+
+
+def test_the_padded_levels_of_a_dicom_show_the_tissue_in_its_place():
+    image = Image.fromarray(np.pad(sample_field()[:240, :240], ((400, 0), (400, 0), (0, 0))))
+    Path("slide").mkdir()
+    for n in (1, 4):
+        dicom(f"slide/{n}.dcm", np.asarray(image.reduce(n)), 0.5 * n)
+    with open_slide(Path("slide")) as slide:
+        assert slide.downsamples == (1, 4)  # by their sizes, 2.5
+        part = slide.read((400, 400), 1, (60, 60))
+    assert np.array_equal(part, image.reduce(4).crop((100, 100, 160, 160)))
+
+
+def test_an_empty_level_is_passed_over():
+    write_pyramid(Path("a.tif"), PIXELS, 0.5, "deflate")
+    retag("a.tif", 1, TileByteCounts=0)
+    overview = View(open_slide(Path("a.tif")), PixelSize(0.5, 0.5, "file"), 2.1).whole()
+    assert overview.mean() == pytest.approx(PIXELS.mean(), abs=1)
 
 
 def test_an_ome_pixel_size_in_other_units():
@@ -156,10 +217,22 @@ GREY, PLANES = PIXELS[..., 0], np.moveaxis(PIXELS, 2, 0)
 DYED = {"Channel": {"Name": ["DAPI", "CK (Opal 520)", "CD8"]}}
 
 
-def two_scenes(path):
-    with tifffile.TiffWriter(path, ome=True) as file:
-        for pixels, mpp in ((PIXELS, 0.34605), (PIXELS[:20], 0.34607)):
-            file.write(pixels, metadata={"PhysicalSizeX": mpp, "PhysicalSizeY": mpp})
+def two_scenes(second, second_mpp=0.34607):
+    def write(path):
+        with tifffile.TiffWriter(path) as file:
+            for pixels, mpp in ((PIXELS, 0.34605), (second, second_mpp)):
+                sizes = {"PhysicalSizeX": mpp, "PhysicalSizeY": mpp}
+                file.write(pixels, metadata=sizes if ".ome" in path.name else None)
+
+    return write
+
+
+def without_tiles(write, tag="TileByteCounts"):
+    def write_empty(path):
+        write(path, PIXELS, tile=(256, 256), compression="jpeg")
+        retag(path, **{tag: (0,) * 4})
+
+    return write_empty
 
 
 def cut(write, share):
@@ -194,7 +267,15 @@ REFUSED = [
     ("dyes.ome.tif", lambda p: ome(p, PLANES, "CYX", 0.5, DYED, photometric="minisblack"), "fluor"),
     ("dark.tif", lambda p: tiff(p, (255 - PIXELS[..., [0, 0, 0]]) // np.uint8([3, 2, 1])), "fluor"),
     ("stack.ome.tif", lambda p: ome(p, np.stack([PIXELS] * 4), "ZYXS"), "4 scenes, planes"),
-    ("scenes.ome.tif", two_scenes, "2 scenes"),
+    ("scenes.ome.tif", two_scenes(PIXELS[:20]), "2 scenes"),
+    ("half.ome.tif", two_scenes(sample_field()[:135, :150]), "2 scenes"),
+    ("half.tif", two_scenes(sample_field()[:135, :150]), "2 scenes"),
+    ("coarser.ome.tif", two_scenes(PIXELS[:99], 0.69), "2 scenes"),
+    ("no-tiles.tif", without_tiles(tiff), "no pixels"),
+    ("no-offsets.tif", without_tiles(tiff, "TileOffsets"), "no pixels"),
+    ("no-tiles.svs", without_tiles(aperio), "no pixels"),
+    ("clear.png", Image.new("RGBA", (99, 99)).save, "no pixels"),
+    ("jxr.czi", lambda p: czi(p, PIXELS, jpeg_xr=True), "XR compression is not supported); save"),
     ("pages.tif", lambda p: [tiff(p, PIXELS, append=True) for _ in "ab"], "2 scenes"),
     ("lab.tif", Image.fromarray(PIXELS).convert("LAB").save, "CIELAB"),
     ("empty.svs", Path.touch, "empty"),
@@ -305,9 +386,11 @@ def test_a_page_of_half_the_size_is_not_taken_for_a_level():
 
 
 def test_a_flattened_ome_pyramid_and_its_label_are_no_scenes():
+    levels = [(PIXELS[::n, ::n], 0.5, f"level {n}") for n in (1, 2, 8, 16)]
+    others = [(PIXELS[:99], 20, ""), (sample_field()[:135, :150], 0.5, "label image")]
     with tifffile.TiffWriter("a.ome.tif") as file:
-        for pixels, mpp in ((PIXELS, 0.5), (PIXELS[::2, ::2], 0.5), (PIXELS[:99], 20)):
-            file.write(pixels, metadata={"PhysicalSizeX": mpp, "PhysicalSizeY": mpp})
+        for pixels, mpp, name in levels + others:
+            file.write(pixels, metadata={"PhysicalSizeX": mpp, "PhysicalSizeY": mpp, "Name": name})
     assert np.array_equal(read_all("a.ome.tif"), PIXELS)
 
 

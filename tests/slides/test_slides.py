@@ -49,7 +49,9 @@ def test_a_coarser_level_is_never_enlarged(mpp, level, monkeypatch):
 
 
 def test_transparent_pixels_are_glass():
-    assert (view_of(np.zeros((8, 8, 4), np.uint8), name="clear.png").whole() == 255).all()
+    pixels = np.zeros((8, 8, 4), np.uint8)
+    pixels[0, 0] = 255
+    assert (view_of(pixels, name="clear.png").whole() == 255).all()
 
 
 @pytest.mark.parametrize("dpi", [None, 72, 96, 300])
