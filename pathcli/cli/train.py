@@ -12,7 +12,7 @@ from pathcli.plots.score_names import SCORE_NAMES
 
 
 def train(
-    architecture: Annotated[str, Argument(help="What to train: pgt, micronet or ivit.")],
+    architecture: Annotated[str, Argument(help="One of pgt, micronet, ivit and pixel-size.")],
     out: Annotated[Path, Option(help="The model folder to write.")],
     data: Annotated[
         list[Path] | None, Argument(help="Folders of labelled images; they replace a recipe's.")
@@ -60,12 +60,11 @@ def train(
         )
     if json:
         print_json(result)
-    else:
-        scores = result["validation"]
+    elif scores := result["validation"]:
         keys = [key for key in SCORE_NAMES if key in next(iter(scores.values()))]
         print_table(
             ["held out", *(SCORE_NAMES[key] for key in keys)],
             ([name, *(figure(own[key]) for key in keys)] for name, own in scores.items()),
         )
     if not quiet:
-        say(f"wrote the model to {out}; use it with --model {out}")
+        say(f"wrote the model to {out}" + f"; use it with --model {out}" * bool(result["classes"]))

@@ -20,12 +20,13 @@ from pathcli.inference.model import (
     FORMAT_VERSION,
     RECIPE,
     WEIGHTS,
+    Header,
     Model,
-    ModelConfig,
     Part,
     hash_of,
 )
 from pathcli.inference.pgt import PGTModel
+from pathcli.inference.pixel_size import PixelSizeModel
 from pathcli.inference.predictor import Predictor
 from pathcli.inference.stage import Stage
 from pathcli.runtime.files import PathLike
@@ -34,6 +35,7 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "pgt": PGTModel,
     "micronet": MicroNetModel,
     "ivit": IViTModel,
+    "pixel-size": PixelSizeModel,
 }
 DEFAULT_MODEL, DEFAULT_OUTLINER, DEFAULT_SUBTYPER = "pgt-compact", "micronet-narrow", "ivit-prcc"
 # A wheel holds the models inside the package. In a checkout they lie beside it.
@@ -60,7 +62,7 @@ def load_model(model: PathLike | Model | None = None, device: str = "auto") -> M
         fields = json.loads(config_bytes)
         if fields["format_version"] > FORMAT_VERSION:
             raise ModelError(f"model {name} comes from a later release; upgrade pathcli")
-        kind = ARCHITECTURES[ModelConfig.model_validate(fields).architecture]
+        kind = ARCHITECTURES[Header.model_validate(fields).architecture]
         loaded = kind.untrained(fields, partial(_load_part, folder, str(target)))
         loaded.net.load_state_dict(tensors := safetensors.torch.load(weights))
     except ValidationError as error:

@@ -24,11 +24,16 @@ CONFIG, WEIGHTS, RECIPE, CARD = "config.json", "model.safetensors", "recipe.toml
 Byte = Annotated[int, Field(ge=0, le=255)]
 
 
-class ModelConfig(BaseModel, frozen=True, allow_inf_nan=False):
-    """What every config.json holds."""
+class Header(BaseModel, frozen=True, allow_inf_nan=False):
+    """What tells how to read the rest of config.json."""
 
     format_version: Literal[1, 2, 3] = 3
-    architecture: Literal["pgt", "micronet", "ivit"] = "pgt"
+    architecture: Literal["pgt", "micronet", "ivit", "pixel-size"] = "pgt"
+
+
+class ModelConfig(Header, frozen=True):
+    """What every model's config holds."""
+
     classes: list[str] = Field(min_length=1)
     colors: list[tuple[Byte, Byte, Byte]]
     mpp: float = Field(ge=0.05, le=2)

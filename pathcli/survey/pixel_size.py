@@ -1,19 +1,21 @@
-"""Reading the pixel size from the picture, where nothing records it."""
+"""Reading the pixel size from the picture, to estimate it or to check what a file records."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
-import safetensors.torch
-import torch
 from numpy.typing import NDArray
 
 from pathcli.errors import InputError
-from pathcli.inference.loading import SHIPPED
-from pathcli.nets.pixel_size import CROP_PX, PixelSizeNet
+from pathcli.inference.loading import load_as
+from pathcli.inference.pixel_size import PixelSizeModel, Reading
+from pathcli.nets.pixel_size import CROP_PX
+from pathcli.nuclei.table import Points
 from pathcli.slides.pixel_size import PixelSize
 from pathcli.slides.slide import Slide
 from pathcli.slides.view import Box, View
-from pathcli.survey.tissue import stained
+from pathcli.survey.normalisation import BRIGHTEST, DIMMEST_WHITE
+from pathcli.survey.tissue import stained, thinned
 
 # The readings, in µm/px, that pass for 40x and for 20x.
 SNAPS = {0.25: (0.16, 0.32), 0.5: (0.385, 0.66)}
@@ -22,6 +24,15 @@ MOST_CROPS = 96
 OVERVIEW_PX = 1024
 # Pictures with nuclei stay well within these; overviews and bare tissue do not.
 LEAST_WEIGHT, MOST_SPREAD_OCTAVES = 3.0, 0.35
+
+MOST_PLACES, FIRST_CROPS, CHECKED_CROPS = 2000, 12, 24
+USUAL_WHITE = 235
+PLAUSIBLE_OCTAVES = 0.3  # a first reading this near ends the check
+# The errors that are refused. The second goes by the recorded size, since 10x reads too fine.
+FINER_OCTAVES, COARSER_OCTAVES = 0.72, ((0.25, 0.5), (0.7, 0.5))
+SLACK_OCTAVES = 0.15  # by which one of the two scales may fall short
+CHECKED_SPREAD_OCTAVES, SCALES_APART_OCTAVES = 0.35, 0.6
+BLURRED_MPP = 0.3  # what still reads finer than this at the coarser scale is blur or ink
 
 
 def estimate_pixel_size(slide: Slide) -> PixelSize:
@@ -42,7 +53,6 @@ def estimate_pixel_size(slide: Slide) -> PixelSize:
     )
 
 
-@torch.inference_mode()
 def read_scale(slide: Slide) -> float | None:
     """µm/px, from crops of tissue at full and at half resolution; None if they do not agree."""
     native = View(slide, PixelSize(1, 1, "estimate"), 1)  # lengths are in pixels here
@@ -51,26 +61,76 @@ def read_scale(slide: Slide) -> float | None:
     if min(slide.size) < CROP_PX or not len(tissue):
         return None
     shrinks = [shrink for shrink in (1, 2) if min(slide.size) >= shrink * CROP_PX]
-    crops = [torch.from_numpy(_crops(native.at(shrink), tissue)) for shrink in shrinks]
-    octaves, weights = _network()(torch.cat(crops))
-    octaves -= torch.tensor(np.log2(shrinks).repeat([len(own) for own in crops]))
-    shares = weights**2 / (weights**2).sum()
-    mean = shares @ octaves
-    if shares @ weights < LEAST_WEIGHT or shares @ (octaves - mean).abs() > MOST_SPREAD_OCTAVES:
+    crops = [_crops(native.at(shrink), tissue, MOST_CROPS) for shrink in shrinks]
+    reading = _estimator().read(np.concatenate(crops), np.repeat(shrinks, [*map(len, crops)]))
+    if reading.weight < LEAST_WEIGHT or reading.spread > MOST_SPREAD_OCTAVES:
         return None
-    return float(2**mean)
+    return float(2**reading.octaves)
 
 
-def _crops(view: View, tissue: NDArray[np.float64]) -> NDArray[np.uint8]:
+def check_pixel_size(view: View, overview: NDArray[np.uint8]) -> None:
+    """Refuses a size that a converter or an editor recorded, if the picture clearly denies it.
+
+    `overview` is the whole slide, as it was scanned.
+    """
+    slide, size = view.slide, view.pixel_size
+    if size.source != "file" or slide.from_scanner:
+        return
+    error_at = partial(_error_at, view.as_scanned(), *_sample(view, overview))
+    if error := _clear_error(error_at, size.mpp):
+        raise InputError(
+            f"{slide.path} records {size.mpp:.3g} µm/px, but looks like about "
+            f"{size.mpp * 2**error:.2g}; run it alone, with its true size as --mpp"
+        )
+
+
+def _clear_error(error_at: Callable[[float, int], Reading], mpp: float) -> float | None:
+    """In octaves. Two scales must agree on it: blur looks finer too, but less so once shrunk."""
+    first = error_at(max(mpp, 0.5), FIRST_CROPS).octaves
+    if abs(first) < PLAUSIBLE_OCTAVES:
+        return None
+    if first < 0:  # at 40x a slight blur would tell
+        finest, limit = max(mpp, 0.5), FINER_OCTAVES
+    else:
+        finest, limit = max(mpp, 0.25), float(np.interp(mpp, *COARSER_OCTAVES))
+    errors, weights, spreads = np.transpose([error_at(finest * n, CHECKED_CROPS) for n in (1, 2)])
+    if weights.max() < LEAST_WEIGHT or 2 * finest * 2 ** errors[1] < BLURRED_MPP:
+        return None
+    error, spread = np.average([errors, spreads], axis=1, weights=weights**2)
+    agreed = spread < CHECKED_SPREAD_OCTAVES and np.ptp(errors) < SCALES_APART_OCTAVES
+    is_clear = abs(error) > limit and min(errors * np.sign(first)) > limit - SLACK_OCTAVES
+    return float(error) if agreed and is_clear else None
+
+
+def _error_at(
+    view: View, tissue: Points, white: NDArray[np.float64], mpp: float, count: int
+) -> Reading:
+    """How much coarser than `mpp` the view at that size looks. A dim lamp would add to that."""
+    if min(view.at(mpp).size) < CROP_PX or not len(tissue):
+        return Reading(0, 0, 0)
+    crops = _crops(view.at(mpp), tissue, count)
+    white = np.maximum(white, np.percentile(crops[:, ::3, ::3], BRIGHTEST, axis=(0, 1, 2)))
+    gains = (USUAL_WHITE / white).clip(1).astype(np.float32)
+    return _estimator().read((crops * gains).clip(0, 255), mpp)
+
+
+def _sample(view: View, overview: NDArray[np.uint8]) -> tuple[Points, NDArray[np.float64]]:
+    """Some places with tissue, and the colour of the glass."""
+    few = thinned(overview)
+    white = np.percentile(few[:: 1 + len(few) // 256], BRIGHTEST, axis=(0, 1)).clip(DIMMEST_WHITE)
+    cells = np.argwhere(stained(few, 255 / white))[:, ::-1]
+    cells = cells[:: 1 + len(cells) // MOST_PLACES]
+    return cells * np.divide(view.slide.size, few.shape[1::-1]), white
+
+
+def _crops(view: View, tissue: Points, most: int) -> NDArray[np.uint8]:
     """From a grid with half overlap, spread over the tissue."""
     step, last = CROP_PX // 2, np.subtract(view.size, CROP_PX)
     corners = ((tissue / view.scale / step - 1).round() * step).clip(0, last).astype(int)
-    corners = np.random.default_rng(0).permutation(np.unique(corners, axis=0))[:MOST_CROPS]
+    corners = np.random.default_rng(0).permutation(np.unique(corners, axis=0))[:most]
     return np.stack([view.read(Box(x, y, x + CROP_PX, y + CROP_PX)) for x, y in corners.tolist()])
 
 
 @cache
-def _network() -> PixelSizeNet:
-    net = PixelSizeNet()
-    net.load_state_dict(safetensors.torch.load_file(SHIPPED / "pixel-size.safetensors"))
-    return net.eval()
+def _estimator() -> PixelSizeModel:
+    return load_as(PixelSizeModel, "pixel-size", "cpu")

@@ -20,7 +20,7 @@ from pathcli.slides.opening import open_slide
 from pathcli.slides.pixel_size import pixel_size
 from pathcli.slides.view import View
 from pathcli.survey.normalisation import normalise
-from pathcli.survey.pixel_size import estimate_pixel_size
+from pathcli.survey.pixel_size import check_pixel_size, estimate_pixel_size
 from pathcli.survey.tissue import Tissue, find_tissue, read_overview
 
 NUDGE_PX = (1e-4, 1.7e-4)  # a nucleus on the border of two annotations belongs to one
@@ -100,6 +100,7 @@ def open_survey(input: Input, models: Sequence[Model | None], journal: Journal) 
         annotations = input.annotations(slide.size)
         # The tissue is found whatever the area, since that refuses what is not H&E.
         view, tissue = survey_pixels(View(slide, size, models[0].config.mpp, journal), models)
+        check_pixel_size(view, tissue.thumbnail)
         source = "roi" if annotations else "mask" if input.mask else "image"
         drawn = AnnotatedArea(annotations or whole_image(slide.size), view)
         yield Survey(

@@ -127,6 +127,17 @@ class IViTRecipe(Recipe, frozen=True):
     assumes: str = ""
 
 
+class PixelSizeRecipe(Recipe, frozen=True):
+    batch_size: PositiveInt = 24
+    learning_rate: PositiveFloat = 3e-3
+    steps: PositiveInt = 16000
+    leave_out: list[str] = Field(default_factory=list)  # images whose names hold one of these
+    # It has no settings, scale or classes of its own.
+    network: dict[str, Any] = Field(default={}, max_length=0, exclude=True)
+    classes: list[str] = Field(default=[], max_length=0, exclude=True)
+    mpp: float = Field(default=0.25, exclude=True)
+
+
 FINE_TUNING_STEPS = Steps(prompt=800)
 Kind = TypeVar("Kind", bound=Recipe)
 

@@ -9,12 +9,20 @@ import torch
 
 from pathcli.errors import UsageError
 from pathcli.inference.devices import choose_device
+from pathcli.inference.loading import ARCHITECTURES
 from pathcli.runtime.files import PathLike, as_paths
 from pathcli.runtime.progress import Progress, no_progress
 from pathcli.runtime.threads import network_threads
 from pathcli.training.model_folder import check_free
 from pathcli.training.nucleus_models import train_micronet, train_pgt
-from pathcli.training.recipe import IViTRecipe, MicroNetRecipe, PGTRecipe, make_recipe
+from pathcli.training.pixel_size import train_pixel_size
+from pathcli.training.recipe import (
+    IViTRecipe,
+    MicroNetRecipe,
+    PGTRecipe,
+    PixelSizeRecipe,
+    make_recipe,
+)
 
 
 def train(
@@ -39,9 +47,10 @@ def train(
     The arguments are those of `pathcli train`. Returns what `pathcli train --json` prints.
     `on_note` hears, before training starts, what the user should know about the data.
     """
-    if architecture not in ("pgt", "micronet", "ivit"):
+    if architecture not in ARCHITECTURES:
         raise UsageError(
-            f"there is no architecture '{architecture}' to train; use pgt, micronet or ivit"
+            f"there is no architecture '{architecture}' to train; "
+            "use pgt, micronet, ivit or pixel-size"
         )
     if nuclei_model and architecture != "ivit":
         raise UsageError("--nuclei-model goes with ivit alone")
@@ -60,6 +69,8 @@ def train(
         return train_pgt(make_recipe(PGTRecipe, *wishes), folder, target, progress)
     if architecture == "micronet":
         return train_micronet(make_recipe(MicroNetRecipe, *wishes), folder, target, progress)
+    if architecture == "pixel-size":
+        return train_pixel_size(make_recipe(PixelSizeRecipe, *wishes), folder, target, progress)
 
     from pathcli.training.region_models import train_ivit  # imports scikit-learn
 
