@@ -18,11 +18,12 @@ Report = dict[str, Any]
 
 
 class Result(NamedTuple):
-    """One slide's. Nuclei are found as `content` is read, so the other two are called after it."""
+    """One slide's. Nuclei are found as `content` is read, so the rest is called after it."""
 
     content: Content
     report: Callable[[], Report]
     draw_preview: Callable[[Path], None]
+    areas: Callable[[], Content]
 
 
 class Table(NamedTuple):
@@ -45,6 +46,15 @@ class Table(NamedTuple):
             for name, value in values(report).items()
         }
         return first | by_class | last
+
+
+def checks_of(report: Report) -> dict[str, Any]:
+    """What the survey found, as two cells of a table."""
+    areas = [*report.get("excluded_mm2", {None: None}).values()]
+    return {
+        "excluded_mm2": None if None in areas else round(sum(areas), 6),
+        "warnings": "|".join(warning["kind"] for warning in report.get("warnings", ())),
+    }
 
 
 class Analysis(ABC):

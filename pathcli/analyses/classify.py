@@ -14,7 +14,7 @@ from pathcli.formats.cells import TypedCells, read_cells
 from pathcli.formats.read import check_inside
 from pathcli.inference.model import Model
 from pathcli.inference.tiling import examine_nuclei
-from pathcli.nuclei.table import OUTLINE_COLUMNS
+from pathcli.nuclei.table import EXCLUDED, OUTLINE_COLUMNS
 from pathcli.runtime.files import PathLike, stamp
 from pathcli.runtime.progress import Progress, no_progress
 from pathcli.survey.survey import Input, Survey
@@ -27,6 +27,7 @@ def classify(
     mask: bool = True,
     model: PathLike | Model | None = None,
     mpp: float | None = None,
+    unchecked: bool = False,
     device: str = "auto",
     progress: Progress = no_progress,
 ) -> pd.DataFrame:
@@ -36,7 +37,7 @@ def classify(
     fields. The table's `attrs` hold what `pathcli classify --json` prints.
     """
     given = cells if cells is None or isinstance(cells, pd.DataFrame) else Path(cells)
-    input = Input(Path(slide), mpp, mask=mask, cells=given)
+    input = Input(Path(slide), mpp, mask=mask, cells=given, unchecked=unchecked)
     return table_of(Classify(model, device), input, progress)
 
 
@@ -61,11 +62,12 @@ class Classify(Detect):
             return
         size, name = view.pixel_size, str(given) if isinstance(given, Path) else "the table"
         view.slide.check_upright(name)
-        cells = read_cells(given, None if size.source == "estimate" else size[:2])
+        cells = read_cells(given, size[:2] if size.is_known else None)
         check_inside(cells.points, view.slide.size, size.mpp, name)
         with closing(examine_nuclei(view, cells.points, model, view.slide.path.name)) as parts:
             typed = pd.concat(part.drop(columns=OUTLINE_COLUMNS, errors="ignore") for part in parts)
         typed = typed.sort_index().assign(x=cells.points[:, 0], y=cells.points[:, 1])
+        typed[EXCLUDED] = survey.reasons(cells.points)
         nuclei, provenance = Counter(survey, model, [typed]), self.provenance(survey)
         provenance["cells"] = name
         members = {"pathcli": provenance} | cells.members() | {"pathcli": provenance}
@@ -73,4 +75,5 @@ class Classify(Detect):
             TypedCells(members, nuclei, model.palette, cells),
             lambda: nuclei.report(densities=False) | provenance,  # they may cover any part of it
             nuclei.draw_preview,
+            survey.areas,
         )

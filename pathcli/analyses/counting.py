@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from pathcli.analyses.analysis import Analysis, Report, Table
 from pathcli.inference.predictor import Predictor
 from pathcli.inference.tiling import examine_nuclei
-from pathcli.nuclei.table import OUTLINE, Points, points_of
+from pathcli.nuclei.table import EXCLUDED, OUTLINE, Points, points_of
 from pathcli.runtime.files import short_hash
 from pathcli.runtime.journal import Journal
 from pathcli.runtime.progress import Progress
-from pathcli.survey.survey import AnnotatedArea, Input, Survey
+from pathcli.survey.survey import Input, Survey
 
 
 def _fractions(report: Report) -> dict[str, Any]:
@@ -34,14 +34,14 @@ SUMMARY = Table(
         "fraction_": _fractions,
     },
     last=("area_source", "mpp_source", "model"),
-    added=("command", "threshold", "model_sha256", "classes"),
+    added=("command", "threshold", "model_sha256", "classes", "excluded_mm2", "warnings"),
     known_by={"input", "status", "output"},
 )
 REGIONS = SUMMARY._replace(
     name="regions.csv",
     first=("input", "region", "classification", "output", "nuclei", "area_mm2"),
     last=(),
-    added=(*SUMMARY.added, "shape_hash"),
+    added=("command", "threshold", "model_sha256", "classes", "shape_hash"),
     known_by={"input", "region", "output"},
     per_region=True,
 )
@@ -60,7 +60,7 @@ class Counter:
 
     def __init__(self, survey: Survey, model: Predictor, tables: Iterable[pd.DataFrame]) -> None:
         self._survey, self._model, self._tables = survey, model, tables
-        self._regions = [AnnotatedArea([own], survey.view) for own in survey.annotations]
+        self._regions = [survey.area_of([own]) for own in survey.annotations]
         self._bounds = shapely.STRtree([region.shape for region in self._regions])
         # A row for each annotation, then one for the slide.
         self._counts = np.zeros((len(self._regions) + 1, len(model.config.classes)), int)
@@ -68,10 +68,11 @@ class Counter:
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         for table in self._tables:
-            points, classes = points_of(table), table["class"].array.codes
+            kept = table[table[EXCLUDED] == ""] if EXCLUDED in table else table
+            points, classes = points_of(kept), kept["class"].array.codes
             self._seen.append((points.astype(np.float32), classes))
             np.add.at(self._counts[-1], classes, 1)
-            if len(table):
+            if len(kept):
                 for row in self._bounds.query(shapely.box(*points.min(0) - 1, *points.max(0) + 1)):
                     np.add.at(self._counts[row], classes[self._regions[row].contains(points)], 1)
             yield table
@@ -81,13 +82,15 @@ class Counter:
 
         def tally(row: int, area_mm2: float) -> Report:
             counts = dict(zip(self._model.config.classes, self._counts[row].tolist(), strict=True))
-            per_mm2 = {k: round(n / area_mm2, 1) if area_mm2 else 0.0 for k, n in counts.items()}
+            per_mm2 = {
+                k: survey.physical(n / area_mm2, 1) if area_mm2 else None for k, n in counts.items()
+            }
             found = {"nuclei": sum(counts.values()), "counts": counts}
             return found | ({"densities_per_mm2": per_mm2} if densities else {})
 
         regions = [
             {"region": own.name, "classification": own.classification}
-            | {"area_mm2": round(area.area_mm2, 6), **tally(row, area.area_mm2)}
+            | {"area_mm2": survey.physical(area.area_mm2), **tally(row, area.area_mm2)}
             | {"shape_hash": f"s{short_hash(own.shape.wkb_hex)}"}  # no spreadsheet's number
             for row, (own, area) in enumerate(zip(survey.annotations, self._regions, strict=True))
         ]
@@ -108,5 +111,6 @@ class Counter:
             tables = examine_nuclei(view, near, outliner or self._model, "", outlines=True)
             return pd.concat(tables)[OUTLINE].sort_index()
 
-        scene = Scene(view.as_scanned(), survey.tissue.thumbnail, borders, survey.area.area_mm2)
+        area_mm2 = survey.physical(survey.area.area_mm2)
+        scene = Scene(view.as_scanned(), survey.thumbnail, borders, survey.left_out, area_mm2)
         draw_preview(path, scene, by_class, self._model.palette, outline if outliner else None)

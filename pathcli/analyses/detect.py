@@ -1,5 +1,6 @@
 """Finding and typing the nuclei of a slide."""
 
+import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from pathcli.formats.content import Detections
 from pathcli.inference.loading import load_stage
 from pathcli.inference.model import Model
 from pathcli.inference.stage import Stage
-from pathcli.nuclei.table import OUTLINE_COLUMNS, TUMOUR
+from pathcli.nuclei.table import OUTLINE_COLUMNS, SIZE_COLUMNS, TUMOUR
 from pathcli.runtime.files import PathLike
 from pathcli.runtime.progress import Progress, no_progress
 from pathcli.survey.survey import Input, Survey
@@ -28,6 +29,7 @@ def detect(
     outlines: PathLike | bool = False,
     model: PathLike | Model | None = None,
     mpp: float | None = None,
+    unchecked: bool = False,
     threshold: float | None = None,
     device: str = "auto",
     progress: Progress = no_progress,
@@ -38,7 +40,7 @@ def detect(
     `p_CLASS` for each class. `outlines`, which may name a Micro-Net, adds measurements and a
     shapely `outline`. The table's `attrs` hold what `pathcli detect --json` prints.
     """
-    input = Input(Path(slide), mpp, Path(roi) if roi else None, mask)
+    input = Input(Path(slide), mpp, Path(roi) if roi else None, mask, unchecked=unchecked)
     return table_of(Detect(model, device, outlines, threshold), input, progress)
 
 
@@ -75,10 +77,13 @@ class Detect(Analysis):
         # Closed here, so that the readers stop before the slide closes.
         with closing(self.stage.run(survey.view, survey.area, threshold, self.outlines)) as tables:
             asked = (table.drop(columns=unasked, errors="ignore") for table in tables)
+            if self.outlines and not survey.view.pixel_size.is_known:
+                asked = (table.assign(**dict.fromkeys(SIZE_COLUMNS, math.nan)) for table in asked)
             nuclei = Counter(survey, detector, asked)
             drawn_by = (outliner or detector) if self.outlines else None
             yield Result(
                 Detections({"pathcli": provenance}, nuclei, detector.palette),
                 lambda: nuclei.report() | provenance,
                 lambda path: nuclei.draw_preview(path, drawn_by),
+                survey.areas,
             )

@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 import shapely
 
-from pathcli.analyses.analysis import Analysis, Report, Result, Table
+from pathcli.analyses.analysis import Analysis, Report, Result, Table, checks_of
+from pathcli.errors import InputError
 from pathcli.formats.annotations import Annotation, whole_image
 from pathcli.formats.content import Listing
 from pathcli.inference.ivit import INDETERMINATE, IViTModel
@@ -24,7 +25,7 @@ from pathcli.nuclei.tokens import choose_nuclei, resized
 from pathcli.runtime.files import PathLike
 from pathcli.runtime.journal import Journal
 from pathcli.runtime.progress import Progress, no_progress
-from pathcli.survey.survey import AnnotatedArea, Input, Survey
+from pathcli.survey.survey import Input, Survey
 
 GREY = (128, 128, 128)
 CALLS = Table(
@@ -33,10 +34,14 @@ CALLS = Table(
     first=("input", "region", "status", "error", "label", "reason", "nuclei", "nuclei_found"),
     by_class={"p_": lambda report: report.get("probabilities", {})},
     last=("in_slide_call", "mpp", "mpp_source", "model", "note", "tissue_mm2"),
-    added=("command", "output", "model_sha256", "classes"),
+    added=("command", "output", "model_sha256", "classes", "excluded_mm2", "warnings"),
     known_by={"input", "status", "nuclei_found"},
 )
-NOT_TUMOUR = "ignore|stroma|necros|immune|normal|benign|other|art[ei]fact"
+# Whole names of classes. "Tumor with necrosis" is tumour, and "Tumor stroma" is neither.
+TUMOUR = r"(tumou?r|carcinoma|cancer|p?rcc|type [12])( with .*)?"
+NOT_TUMOUR = (
+    r"(non|not?)[- ]?(tumou?r|cancer)|stroma|necrosis|immune cells|normal|benign|other|art[ei]fact"
+)
 
 
 def subtype(
@@ -46,6 +51,7 @@ def subtype(
     mask: bool = True,
     model: PathLike | Model | None = None,
     mpp: float | None = None,
+    unchecked: bool = False,
     device: str = "auto",
     progress: Progress = no_progress,
 ) -> dict[str, Any]:
@@ -53,7 +59,7 @@ def subtype(
 
     Returns what `pathcli subtype --json` prints.
     """
-    input = Input(Path(image), mpp, Path(roi) if roi else None, mask)
+    input = Input(Path(image), mpp, Path(roi) if roi else None, mask, unchecked=unchecked)
     with Subtype(model, device).open(input, Journal(progress)) as result:
         return result.report()
 
@@ -90,19 +96,20 @@ class Subtype(Analysis):
         def draw_preview(path: Path) -> None:
             from pathcli.plots.subtype_preview import Call, draw_call
 
-            call = Call(report, survey.tissue.thumbnail, annotations, attended)
+            call = Call(report, survey.thumbnail, survey.left_out, annotations, attended)
             draw_call(path, view.at(self.model.config.mpp).as_scanned().without_journal(), call)
 
         features = _features(report, annotations)
         content = Listing({"pathcli_subtype": report}, _rows(report), features)
-        yield Result(content, lambda: report, draw_preview)
+        yield Result(content, lambda: report, draw_preview, survey.areas)
 
     def listing(self, done: Sequence[tuple[Input, Report]]) -> Listing:
         def features() -> Iterator[dict[str, Any]]:
             for input, report in done:
                 if report["status"] == "ok":
                     size = tuple(report["size_px"])
-                    yield from _features(report, input.annotations(size) or whole_image(size))
+                    drawn = [own for own in input.annotations(size) if not own.is_ignored]
+                    yield from _features(report, drawn or whole_image(size))
 
         reports = [report for _, report in done]
         rows = [row for report in reports for row in _rows(report)]
@@ -110,12 +117,13 @@ class Subtype(Analysis):
 
     def _call(self, survey: Survey, annotations: list[Annotation]) -> tuple[Report, pd.DataFrame]:
         """The verdicts, and the kept nuclei, in µm, with the `attention` paid to each."""
+        counted = _counted(annotations)
         view, model, config = survey.view, self.model, self.model.config
         nuclei, size = self.stage.measure(view, survey.area), view.pixel_size
 
         def read(some: list[Annotation]) -> tuple[list[Evidence], pd.DataFrame]:
             """The evidence at the pixel size and at both ends of its error, and the kept nuclei."""
-            own = nuclei[AnnotatedArea(some, view).contains(points_of(nuclei))]
+            own = nuclei[survey.area_of(some).contains(points_of(nuclei))]
             chosen = choose_nuclei(own, size[:2], config.nucleus_grades, config.selection)
             logits, attention = weigh(model, view, chosen)
             doubted = [weigh(model, view.stretched(f), resized(chosen, f))[0] for f in size.doubt]
@@ -123,7 +131,6 @@ class Subtype(Analysis):
             return evidence, chosen.assign(attention=attention * len(chosen))
 
         readings, attended = zip(*(read([annotation]) for annotation in annotations), strict=True)
-        counted = _counted(annotations)
         whole = [pool([*compress(column, counted)]) for column in zip(*readings, strict=True)]
         if pd.concat(compress(attended, counted)).index.has_duplicates:  # the annotations overlap
             whole = read([*compress(annotations, counted)])[0]
@@ -131,7 +138,7 @@ class Subtype(Analysis):
         if survey.annotations:
             verdicts["regions"] = [
                 {"region": annotation.name, **_verdict(model, own), "in_slide_call": counts}
-                | {"tissue_mm2": round(AnnotatedArea([annotation], view).area_mm2, 6)}
+                | {"tissue_mm2": survey.physical(survey.area_of([annotation]).area_mm2)}
                 for annotation, own, counts in zip(annotations, readings, counted, strict=True)
             ]
         return verdicts, pd.concat(attended).groupby(level=0).first()
@@ -147,11 +154,17 @@ class Subtype(Analysis):
 
 
 def _counted(annotations: list[Annotation]) -> list[bool]:
-    """The slide's call rests on those classified as tumour, or else on those that may be."""
-    names = [annotation.classification.partition(":")[0].lower() for annotation in annotations]
-    tumour = [name in ("tumor", "tumour") for name in names]
-    possible = [not re.search(NOT_TUMOUR, name) for name in names]
-    return next(filter(any, (tumour, possible)), [True] * len(names))
+    """The slide's call rests on those classified as tumour, or else on the unclassified ones."""
+    names = [own.classification.partition(":")[0].strip().lower() for own in annotations]
+    tumour = [bool(re.fullmatch(TUMOUR, name)) for name in names]
+    plain = [name in ("", "region*") for name in names]
+    for annotation, name, *known in zip(annotations, names, tumour, plain, strict=True):
+        if len(set(names)) > 1 and not any(known) and not re.fullmatch(NOT_TUMOUR, name):
+            raise InputError(
+                f"is the class '{annotation.classification}' in --roi tumour? "
+                "Classify its annotations as Tumor or as Other"
+            )
+    return next(filter(any, (tumour, plain)), [True] * len(names))
 
 
 def _verdict(model: IViTModel, readings: list[Evidence]) -> dict[str, Any]:
@@ -170,7 +183,8 @@ def _verdict(model: IViTModel, readings: list[Evidence]) -> dict[str, Any]:
 
 def _rows(report: Report) -> list[dict[str, Any]]:
     """One for the slide, then one for each of its annotations."""
-    return [CALLS.row(report), *(CALLS.row(report | own) for own in report.get("regions", ()))]
+    parts = [report, *(report | own for own in report.get("regions", ()))]
+    return [CALLS.row(own) | checks_of(own) for own in parts]
 
 
 def _features(report: Report, annotations: list[Annotation]) -> Iterator[dict[str, Any]]:

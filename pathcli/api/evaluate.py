@@ -11,7 +11,7 @@ from pathcli.datasets.regions import has_regions
 from pathcli.datasets.source import Source
 from pathcli.errors import InputError, UsageError
 from pathcli.evaluation.evaluation import Evaluation, check_free
-from pathcli.evaluation.nuclei import read_predictions, run_model, score_nuclei
+from pathcli.evaluation.nuclei import read_predictions, score_model, score_nuclei
 from pathcli.runtime.files import PathLike
 from pathcli.runtime.progress import Progress, no_progress
 from pathcli.slides.pixel_size import check_mpp
@@ -30,6 +30,7 @@ def evaluate(
     outlines: PathLike | bool = False,
     folds: int | None = None,
     mpp: float | None = None,
+    unchecked: bool = False,
     threshold: float | None = None,
     rename: Mapping[str, str] | None = None,
     type_names: Sequence[str] = (),
@@ -45,7 +46,7 @@ def evaluate(
     source = Source(path=str(data), mpp=mpp, rename=dict(rename or {}), type_names=list(type_names))
     if predictions is None:
         evaluation = _score_model(
-            source, split, model, outlines, folds, threshold, device, progress
+            source, split, model, outlines, folds, threshold, unchecked, device, progress
         )
     elif model is not None or threshold is not None or outlines or folds:
         raise UsageError(
@@ -69,6 +70,7 @@ def _score_model(
     outlines: PathLike | bool,
     folds: int | None,
     threshold: float | None,
+    unchecked: bool,
     device: str,
     progress: Progress,
 ) -> Evaluation:
@@ -87,7 +89,7 @@ def _score_model(
         if threshold is not None or outlines:
             raise UsageError("--threshold and --outlines go with nucleus models, not with i-ViT")
         retrain = partial(retrain_by_folds, folds, progress) if folds else None
-        return evaluate_regions(source, loaded, split, retrain, progress)
+        return evaluate_regions(source, loaded, split, retrain, unchecked, progress)
     if folds:
         raise UsageError("--folds goes with an i-ViT model and labelled regions")
 
@@ -96,10 +98,11 @@ def _score_model(
     if outlines and not all(map(has_outlines, examples)):
         raise InputError(f"--outlines needs labels with outlines, but {source.path} has points")
     threshold = loaded.config.threshold if threshold is None else threshold
-    classes, found = run_model(examples, source.rename, stage, threshold, bool(outlines), progress)
     origin |= loaded.provenance() | {"threshold": threshold}
     origin |= stage.outliner.provenance("outliner") if stage.outliner else {}
-    return score_nuclei(examples, classes, found, origin)
+    return score_model(
+        examples, source.rename, stage, threshold, bool(outlines), unchecked, origin, progress
+    )
 
 
 def _load_split(source: Source, asked: str | None) -> tuple[list[Example], dict[str, Any]]:

@@ -29,6 +29,7 @@ def detect_to_files(
     preview: bool = False,
     model: PathLike | Model | None = None,
     mpp: float | None = None,
+    unchecked: bool = False,
     threshold: float | None = None,
     force: bool = False,
     device: str = "auto",
@@ -39,7 +40,7 @@ def detect_to_files(
 ) -> list[Report]:
     """Do what `pathcli detect` does, and return a report for each input."""
     load = partial(Detect, model, outlines=outlines, threshold=threshold)
-    slides = expand_inputs(inputs, mpp, mask, roi)
+    slides = expand_inputs(inputs, mpp, mask, unchecked, roi)
     return run(
         load, slides, out, format, preview, force, device, progress, on_report, scheduler, all_gpus
     )
@@ -55,13 +56,14 @@ def classify_to_files(
     preview: bool = False,
     model: PathLike | Model | None = None,
     mpp: float | None = None,
+    unchecked: bool = False,
     force: bool = False,
     device: str = "auto",
     progress: Progress = no_progress,
     on_report: Callable[[Report], object] | None = None,
 ) -> list[Report]:
     """Do what `pathcli classify` does, and return a report for each input."""
-    load, slides = partial(Classify, model), expand_inputs(slide, mpp, mask, cells=cells)
+    load, slides = partial(Classify, model), expand_inputs(slide, mpp, mask, unchecked, cells=cells)
     return run(load, slides, out, format, preview, force, device, progress, on_report)
 
 
@@ -74,6 +76,7 @@ def subtype_to_files(
     preview: bool = False,
     model: PathLike | Model | None = None,
     mpp: float | None = None,
+    unchecked: bool = False,
     force: bool = False,
     device: str = "auto",
     scheduler: str | None = None,
@@ -82,7 +85,7 @@ def subtype_to_files(
     on_report: Callable[[Report], object] | None = None,
 ) -> list[Report]:
     """Do what `pathcli subtype` does, and return a report for each input."""
-    load, slides = partial(Subtype, model), expand_inputs(inputs, mpp, mask, roi)
+    load, slides = partial(Subtype, model), expand_inputs(inputs, mpp, mask, unchecked, roi)
     return run(
         load, slides, out, None, preview, force, device, progress, on_report, scheduler, all_gpus
     )

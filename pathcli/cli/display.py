@@ -68,15 +68,11 @@ def announcer(json: bool, quiet: bool) -> Callable[[dict[str, Any]], None]:
     def announce(report: dict[str, Any]) -> None:
         if "error" in report:
             say(f"error: {report['error']}")
-        if report.get("mpp_source") == "estimate":
-            say(
-                f"{report['input']}: no pixel size is recorded; estimated {report['mpp']:g} µm/px "
-                "from the picture (--mpp sets it)"
-            )
+        for warning in report.get("warnings", ()):
+            if not (quiet and warning["kind"] == "no_tissue"):
+                say(f"{report['input']}: {warning['message']}")
         if report.get("skipped") and not quiet:
             say(f"{report['input']}: already done with these settings (--force does it again)")
-        if report.get("tissue_mm2") == 0 and not quiet:
-            say(f"{report['input']}: found no H&E tissue")
         if json:
             print_json(report)
 
@@ -95,10 +91,10 @@ def conclude(
 
 
 def print_counts(reports: list[dict[str, Any]]) -> None:
-    def row(name: str, own: dict[str, Any], area_mm2: float, output: str) -> list[str]:
+    def row(name: str, own: dict[str, Any], area_mm2: float | None, output: str) -> list[str]:
         counts = (f"{count:,}" for count in (own["nuclei"], *own["counts"].values()))
         density = f"{own['nuclei'] / area_mm2:,.0f}" if area_mm2 and "cells" not in own else "-"
-        return [name, *counts, f"{area_mm2:.3f}", density, output]
+        return [name, *counts, figure(area_mm2), density, output]
 
     rows = []
     for report in reports:

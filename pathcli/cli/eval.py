@@ -38,6 +38,7 @@ def evaluate(
     threshold: options.Threshold = None,
     rename: options.Rename = None,
     type_names: options.TypeNames = None,
+    unchecked: options.Unchecked = False,
     device: options.Device = "auto",
     json: options.Json = False,
     quiet: options.Quiet = False,
@@ -56,6 +57,7 @@ def evaluate(
             threshold=threshold,
             rename=options.renames(rename),
             type_names=options.names(type_names),
+            unchecked=unchecked,
             device=device,
             progress=progress,
         ).scores
@@ -80,6 +82,13 @@ def _print_nuclei(scores: dict[str, Any]) -> None:
     )
     rows = [*_rows(columns, {"f_d": "F_d", "mean_f_c": "mean F_c", "f_c": "F_c"}), *counts]
     print_table([f"{scores['split']}, {scores['images']} images", *columns], rows)
+    if scores.get("left_out", {}).get("labels"):
+        left_out, analysed = scores["left_out"], scores["analysed"]["gated"]
+        print_line(
+            f"{left_out['labels']:,} labels count as missed, since they lie in tissue that was "
+            f"left out or in {len(left_out['refused'])} refused images. Without them, gated F_d is "
+            f"{figure(analysed['f_d'])} and mean F_c {figure(analysed['mean_f_c'])}."
+        )
     if "outlines" in scores:
         columns = {"(95% interval)": scores["outlines"]}
         print_table(["outlines", *columns], _rows(columns, SCORE_NAMES))

@@ -48,6 +48,9 @@ Roi = Annotated[
     Path | None, Option(help="Only within these QuPath annotations; or a folder of STEM.geojson.")
 ]
 NoMask = Annotated[bool, Option("--no-mask", help="Analyse the whole image, not only its tissue.")]
+Unchecked = Annotated[
+    bool, Option("--unchecked", help="Analyse what the quality checks would refuse or leave out.")
+]
 Force = Annotated[bool, Option("--force", help="Do finished inputs again.")]
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Send the slides to this Dask scheduler.")

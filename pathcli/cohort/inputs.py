@@ -18,6 +18,7 @@ def expand_inputs(
     typed: PathLike | Iterable[PathLike],
     mpp: float | None,
     mask: bool,
+    unchecked: bool,
     roi: PathLike | None = None,
     cells: PathLike | None = None,
 ) -> list[Input]:
@@ -29,7 +30,7 @@ def expand_inputs(
         raise UsageError("--roi is one slide's file; for many inputs give a folder of STEM.geojson")
     if slides[1:] and given:
         raise UsageError(f"--cells belongs to one slide, but {typed} holds {len(slides)}")
-    return [Input(slide, mpp, drawn, mask, given, in_batch=len(slides) > 1) for slide in slides]
+    return [Input(slide, mpp, drawn, mask, given, len(slides) > 1, unchecked) for slide in slides]
 
 
 def _slides(inputs: PathLike | Iterable[PathLike]) -> list[Path]:

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shutil
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from pathcli.analyses.analysis import Analysis, Report
 from pathcli.cohort.destination import Destination
-from pathcli.cohort.outputs import Outputs
+from pathcli.cohort.outputs import AREAS, Outputs
 from pathcli.errors import InputError, PathcliError, UsageError, first_line
 from pathcli.formats.annotations import roi_file
 from pathcli.formats.records import write_record
@@ -23,7 +24,7 @@ from pathcli.survey.survey import Input
 
 # The oldest release whose results are this one's. Raise it with any change to what a stored model
 # makes of a slide, so that earlier results are no longer skipped.
-SAME_RESULTS_SINCE = "0.3.0"
+SAME_RESULTS_SINCE = "0.4.0"
 
 
 class Stopped(BaseException):
@@ -84,7 +85,7 @@ class Job:
         on_gpu = self.analysis.stage.detector.device.type == "cuda"
         kept = scratch / f"{own['settings_hash']}.{'cuda' if on_gpu else platform.machine()}"
         for left_over in set(scratch.iterdir()) - {kept}:
-            left_over.unlink()
+            shutil.rmtree(left_over) if left_over.is_dir() else left_over.unlink()
         kept.touch()
         started = time.monotonic()
         with kept.open("r+b") as file, self.analysis.open(input, Journal(progress, file)) as result:
@@ -92,6 +93,9 @@ class Job:
                 write_result(scratch / outputs.result.name, result.content)
             if outputs.preview:
                 result.draw_preview(scratch / outputs.preview.name)
+            if outputs.areas:
+                (scratch / AREAS).mkdir()
+                write_result(scratch / AREAS / outputs.areas.name, result.areas())
             report = result.report() | {"status": "ok"} | outputs.named()
         return report | {"seconds": round(time.monotonic() - started, 2)} | own
 
@@ -101,14 +105,19 @@ class Job:
         try:
             stamps = [*map(stamp, files_of(slide) or [slide])]
             roi = input.roi and stamp(roi_file(input.roi, slide))
-            settings = {"mpp": input.mpp, "mask": input.mask, "roi": roi}
+            settings = {
+                "mpp": input.mpp,
+                "mask": input.mask,
+                "roi": roi,
+                "unchecked": input.unchecked,
+            }
             settings |= {"format": self.destination.format} | analysis.settings(input)
         except FileNotFoundError as error:
             raise InputError(f"{error.filename} does not exist") from error
         except OSError as error:
             raise InputError(f"cannot read {slide}: {first_line(error)}") from error
         models = [model and model.sha256 for model in analysis.models()]
-        key = [f"{analysis.command.title()}Job", SAME_RESULTS_SINCE, models, [stamps, settings]]
+        key = [analysis.command, SAME_RESULTS_SINCE, models, stamps, settings]
         return {
             "settings_hash": short_hash(json.dumps(key)),
             "input_fingerprint": fingerprint(files_of(slide)[0]),

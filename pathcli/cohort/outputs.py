@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from pathcli.analyses.analysis import Report
 from pathcli.formats.old_records import is_untouched_plot
-from pathcli.formats.records import Record, commit, kept
+from pathcli.formats.records import SUFFIX, Record, commit, kept
 from pathcli.runtime.files import fingerprint
+
+AREAS = "areas"  # a folder of its own, so that results/*.geojson is all nuclei
 
 
 class Outputs(NamedTuple):
@@ -21,11 +23,17 @@ class Outputs(NamedTuple):
     named_by_user: Path | None = None  # the one file that may be replaced whatever it holds
     in_tables: bool = True
 
+    @property
+    def areas(self) -> Path | None:
+        """It goes with the preview."""
+        return self._areas_path() if self.preview else None
+
     def named(self) -> Report:
         """As a report names them."""
         paths = {
             "output": self.result or self.named_by_user,
             "preview": self.preview,
+            "areas": self.areas,
             "record": self.record and self.record.path,
         }
         return {name: str(path) for name, path in paths.items() if path}
@@ -33,7 +41,11 @@ class Outputs(NamedTuple):
     def recorded_files(self) -> list[Path]:
         names = (self.earlier[name] for name in ("output", "preview") if name in self.earlier)
         files = [self.result.with_name(Path(name).name) for name in names if self.result]
-        return [*filter(Path.exists, files)]
+        return [
+            path
+            for path in (*files, "areas" in self.earlier and self._areas_path())
+            if path and path.exists()
+        ]
 
     def are_finished(self, settings_hash: str) -> bool:
         with suppress(OSError, KeyError):
@@ -68,4 +80,8 @@ class Outputs(NamedTuple):
         return report
 
     def _files(self) -> list[Path]:
-        return [path for path in (self.result, self.preview) if path]
+        return [path for path in (self.result, self.preview, self.areas) if path]
+
+    def _areas_path(self) -> Path | None:
+        path = self.record and self.record.path
+        return path.parent / AREAS / f"{path.name.removesuffix(SUFFIX)}.geojson" if path else None

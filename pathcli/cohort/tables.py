@@ -6,7 +6,7 @@ from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 
-from pathcli.analyses.analysis import Report, Table
+from pathcli.analyses.analysis import Report, Table, checks_of
 from pathcli.cohort.join import OUTCOME, joined
 from pathcli.cohort.sheet import Row, Sheet
 from pathcli.errors import UsageError
@@ -110,7 +110,8 @@ def _rows(table: Table, record: Report) -> Iterator[Row]:
 
 
 def _cells(table: Table, record: Report) -> Row:
-    values = table.row(record) | {name: record.get(name) for name in table.added}
+    shown = record | checks_of(record)
+    values = table.row(record) | {name: shown.get(name) for name in table.added}
     values |= {"input_path": record["input_path"], "cells": record["cells_path"]}
     values["classes"] = "|".join(_classes(table, record))
     return {name: "" if value is None else str(escaped(value)) for name, value in values.items()}

@@ -29,8 +29,7 @@ from pathcli.slides.pixel_size import PixelSize, pixel_size
 from pathcli.slides.plain import PlainImage
 from pathcli.slides.slide import Slide
 from pathcli.slides.view import View
-from pathcli.survey.survey import survey_pixels
-from pathcli.survey.tissue import Tissue
+from pathcli.survey.survey import Input, Survey, survey
 
 HELD_PIXELS = 500_000_000  # images past this are read again for each window
 
@@ -45,6 +44,7 @@ class Field:
     chosen: pd.DataFrame
     found: int  # nuclei, kept or not
     held: Slide | None
+    refusal: str | None = None
 
     @contextmanager
     def view(self, mpp: float) -> Iterator[View]:
@@ -57,7 +57,9 @@ class Field:
         return Evidence.of(logits, self.chosen, self.found, model.config)
 
 
-def load_fields(regions: Sequence[Region], model: IViTModel, progress: Progress) -> list[Field]:
+def load_fields(
+    regions: Sequence[Region], model: IViTModel, unchecked: bool, progress: Progress
+) -> list[Field]:
     config, fields, room = model.config, [], HELD_PIXELS
     numbers = {name.casefold(): number for number, name in enumerate(config.classes)}
     if strange := [region for region in regions if region.label.casefold() not in numbers]:
@@ -71,11 +73,12 @@ def load_fields(regions: Sequence[Region], model: IViTModel, progress: Progress)
             slide = stack.enter_context(open_slide(region.image))
             digest = sha256(files_of(region.image)[0])[:16]
             view = View(slide, pixel_size(slide, region.mpp, in_batch=True), config.mpp)
-            view, tissue = survey_pixels(view, [*model.stage, model])
+            surveyed = survey(Input(region.image, unchecked=unchecked), view, [*model.stage, model])
+            view, refusal = surveyed.view, None if unchecked else surveyed.refusal
             if region.masks and config.nucleus_grades:
                 nuclei = _from_masks(region.masks, view)
             else:
-                nuclei = _cached_nuclei(view, tissue, digest, model.stage)
+                nuclei = _cached_nuclei(surveyed, digest, model.stage)
             room -= slide.size[0] * slide.size[1]
             held = slide if isinstance(slide, PlainImage) and room > 0 else None
             if held:
@@ -83,18 +86,27 @@ def load_fields(regions: Sequence[Region], model: IViTModel, progress: Progress)
         size, label = view.pixel_size, numbers[region.label.casefold()]
         chosen = choose_nuclei(nuclei, size[:2], config.nucleus_grades, config.selection)
         normalisation = config.seen(view).normalisation
-        fields.append(Field(region, label, digest, size, normalisation, chosen, len(nuclei), held))
+        fields.append(
+            Field(region, label, digest, size, normalisation, chosen, len(nuclei), held, refusal)
+        )
         progress("finding nuclei", len(fields), len(regions))
     return fields
 
 
-def _cached_nuclei(view: View, tissue: Tissue, digest: str, stage: Stage) -> pd.DataFrame:
-    key = (__version__, digest, view.pixel_size[:2], [part.sha256 for part in stage if part])
+def _cached_nuclei(surveyed: Survey, digest: str, stage: Stage) -> pd.DataFrame:
+    view, area = surveyed.view, surveyed.area
+    key = (
+        __version__,
+        digest,
+        view.pixel_size[:2],
+        area.area_mm2,
+        [part.sha256 for part in stage if part],
+    )
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path = home / "pathcli" / f"{short_hash(repr(key))}.parquet"
     with suppress(OSError, ValueError):
         return pd.read_parquet(path)
-    nuclei = stage.measure(view, tissue)
+    nuclei = stage.measure(view, area)
     with suppress(OSError), replacing(path) as temporary:  # a read-only home costs only time
         nuclei.to_parquet(temporary)
     return nuclei

@@ -1,6 +1,7 @@
 """Scoring a nucleus model, or a folder of predictions, on a set of labelled nuclei."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,14 +72,17 @@ def score_nuclei(
     return Evaluation(scores, pd.json_normalize(rows, sep="_"), plot)
 
 
-def run_model(
+def score_model(
     examples: list[Example],
     rename: Mapping[str, str],
     stage: "Stage",
     threshold: float,
     outlines: bool,
+    unchecked: bool,
+    origin: Mapping[str, Any],
     progress: Progress,
-) -> tuple[list[str], list[pd.DataFrame]]:
+) -> Evaluation:
+    """Labels that the checks leave out count as missed. `analysed` has the scores without them."""
     from pathcli.evaluation.validation import predict  # predictions from files need no torch
 
     own = pd.DataFrame({"class": stage.detector.config.classes})
@@ -87,12 +91,21 @@ def run_model(
     ]
     for example in examples:
         allowed_classes(example.nuclei, classes, example.labels)
-    found: list[pd.DataFrame] = []
+    found, analysed, refused, left_out = [], [], dict[str, str](), 0
     progress("scoring", 0, len(examples))
     for example in examples:
-        found.append(rename_classes(predict(example, stage, threshold, outlines), rename))
+        prediction = predict(example, stage, threshold, outlines, unchecked)
+        found.append(rename_classes(prediction.nuclei, rename))
+        analysed.append(replace(example, nuclei=example.nuclei[~prediction.left_out]))
+        refused |= {example.image.name: prediction.refusal} if prediction.refusal else {}
+        left_out += int(prediction.left_out.sum())
         progress("scoring", len(found), len(examples))
-    return classes, found
+    evaluation = score_nuclei(examples, classes, found, origin)
+    points = [own.drop(columns=OUTLINE, errors="ignore") for own in found]
+    without = score_nuclei(analysed, classes, points, {}) if left_out else evaluation
+    evaluation.scores["analysed"] = {protocol: without.scores[protocol] for protocol in PROTOCOLS}
+    evaluation.scores["left_out"] = {"labels": left_out, "refused": refused}
+    return evaluation
 
 
 def read_predictions(

@@ -29,6 +29,7 @@ def evaluate_regions(
     model: IViTModel,
     split: str | None,
     retrain: Retrain | None,
+    unchecked: bool,
     progress: Progress,
 ) -> Evaluation:
     notes: list[str] = []
@@ -38,8 +39,13 @@ def evaluate_regions(
         wanted = [name for name in splits if split or name != "test"] or splits
     else:
         wanted = [choose_split(split, splits, source.path)]
-    fields = load_fields([r for r in regions if r.split in wanted], model, progress)
+    fields = load_fields([r for r in regions if r.split in wanted], model, unchecked, progress)
 
+    if refused := [field for field in fields if field.refusal]:
+        notes.append(
+            f"{len(refused)} images are refused and count as wrong, such as "
+            f"{refused[0].region.image}: {refused[0].refusal}"
+        )
     if model.config.nucleus_grades and any(field.region.masks for field in fields):
         notes.append("these scores rest on the archive's own nuclei; `subtype` runs the grader")
     if retrain:
@@ -58,7 +64,9 @@ def evaluate_regions(
             evidence.append(field.evidence(model))
             progress("scoring", len(evidence), len(fields))
         if "train" in splits and wanted != ["train"]:
-            training = load_fields([r for r in regions if r.split == "train"], model, progress)
+            training = load_fields(
+                [r for r in regions if r.split == "train"], model, unchecked, progress
+            )
             baseline = baseline_learner(classes)(training, fields, 0)
 
     table = pd.DataFrame(map(_row, fields, evidence, configs))

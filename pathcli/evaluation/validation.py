@@ -1,30 +1,42 @@
 """Running a model on examples, and choosing its threshold."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from pathcli.datasets.examples import Example, has_outlines
 from pathcli.evaluation import metrics
 from pathcli.evaluation.scoring import count, overlap
 from pathcli.inference.predictor import Predictor
 from pathcli.inference.stage import Stage
+from pathcli.nuclei.table import points_of
 from pathcli.slides.opening import open_slide
 from pathcli.slides.view import View
-from pathcli.survey.survey import survey_pixels
+from pathcli.survey.survey import Input, survey
 
 THRESHOLDS = np.arange(20, 81, 2) / 100
 
 
+class Prediction(NamedTuple):
+    nuclei: pd.DataFrame
+    left_out: NDArray[np.bool_]  # for each label
+    refusal: str | None
+
+
 def predict(
-    example: Example, stage: Stage, threshold: float, outlines: bool = False
-) -> pd.DataFrame:
+    example: Example, stage: Stage, threshold: float, outlines: bool = False, unchecked: bool = True
+) -> Prediction:
+    """As `detect` would. Training scores all that is labelled, so it is `unchecked`."""
     with open_slide(example.image) as slide:
         view = View(slide, example.pixel_size, stage.detector.config.mpp)
-        tables = stage.run(*survey_pixels(view, stage), threshold, outlines)
-        return pd.concat(tables, ignore_index=True)
+        surveyed = survey(Input(example.image, unchecked=unchecked), view, stage)
+        tables = stage.run(surveyed.view, surveyed.area, threshold, outlines)
+        left_out = surveyed.reasons(points_of(example.nuclei)) != ""
+        refusal = None if unchecked else surveyed.refusal
+        return Prediction(pd.concat(tables, ignore_index=True), left_out | bool(refusal), refusal)
 
 
 def validate(
@@ -33,7 +45,7 @@ def validate(
     """The threshold with the best mean gated F_d over the sets, and each set's scores at it."""
     classes = model.config.classes
     found = {
-        name: [predict(example, Stage(model), THRESHOLDS[0]) for example in examples]
+        name: [predict(example, Stage(model), THRESHOLDS[0]).nuclei for example in examples]
         for name, examples in sets.items()
     }
 
@@ -55,7 +67,9 @@ def validate(
         )
         if model.draws_outlines and all(map(has_outlines, sets[name])):
             # Drawn anew, since nuclei under the threshold would have cut their neighbours.
-            drawn = ((own, predict(own, Stage(model), threshold, True)) for own in sets[name])
+            drawn = (
+                (own, predict(own, Stage(model), threshold, True).nuclei) for own in sets[name]
+            )
             overlaps = np.stack([overlap(*pair) for pair in drawn])
             scores[name] |= metrics.summarise_outlines(overlaps.sum(axis=0))
     return threshold, scores

@@ -28,7 +28,7 @@ from pathcli.formats.published import MOST_TYPES
 from pathcli.formats.qupath import mend
 from pathcli.formats.read import PixelLengths, locate, read_table, shapes_in
 from pathcli.formats.source import in_chunks, reading
-from pathcli.nuclei.table import Colour, Points, points_of
+from pathcli.nuclei.table import EXCLUDED, Colour, Points, points_of
 from pathcli.runtime.files import PathLike, stamp
 
 
@@ -72,6 +72,7 @@ class TypedCells(Content):
             yield ",\n".join(map(json.dumps, mend(chunk))).encode()
 
     def _retyped(self, typed: pd.DataFrame) -> Iterator[Feature]:
+        reasons = iter(typed.pop(EXCLUDED))
         names = list(typed.columns[3:])
         rows = typed.iloc[:, 2:].itertuples(index=False, name=None)
         for feature, is_nucleus in self.cells.features():
@@ -84,18 +85,20 @@ class TypedCells(Content):
                 "classification": {"name": name, "color": self.palette[name]},
                 "measurements": measured | dict(zip(names, values, strict=True)),
                 **({"input_class": earlier} if (earlier := class_of(feature)) else {}),
+                **({EXCLUDED: reason} if (reason := next(reasons)) else {}),
             }
             # QuPath would read `type` as the kind of object.
-            others = without(other_properties(feature), [*new, "type"])
+            others = without(other_properties(feature), [*new, "type", EXCLUDED])
             yield feature | {"properties": {"objectType": "detection"} | others | new}
 
 
 class FeatureCells(Cells):
     """Only the points are held. The file is read again when its features are written."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mpp: float | None) -> None:
         self._document, self._stamp = Document(path), stamp(path)
-        nuclei = find_nuclei(self._document, outlines=False)
+        nuclei = find_nuclei(self._document, False, mpp)
+        self._whole = nuclei.attrs["whole"]
         self.points, self._rows = points_of(nuclei), nuclei.index.to_numpy()
 
     def members(self) -> dict[str, Any]:
@@ -106,7 +109,7 @@ class FeatureCells(Cells):
         with reading(path):
             if stamp(path) != self._stamp:
                 raise ValueError("it changed while its nuclei were being typed; run this again")
-            for row, (_, feature) in enumerate(apart(self._document)):
+            for row, (_, feature) in enumerate(apart(self._document, self._whole)):
                 is_nucleus = row < len(flags) and flags[row]
                 if is_nucleus:
                     feature["properties"]["measurements"] = measurements_of(feature)
@@ -163,11 +166,12 @@ def read_cells(cells: PathLike | pd.DataFrame, um_per_px: PixelLengths | None) -
     path = Path(cells)
     with reading(path):
         if is_geojson(path):
-            return FeatureCells(path)
+            return FeatureCells(path, um_per_px and um_per_px[0])
         # What a mask's types stand for is not known here, so they stay numbers.
         return TableCells(read_table(path, [str(n) for n in range(1, MOST_TYPES + 1)]), um_per_px)
 
 
 def _beside(typed: pd.DataFrame, fields: pd.DataFrame) -> pd.DataFrame:
     names = making_room(fields.columns, typed.columns)
-    return pd.concat([typed, fields.set_axis(names, axis=1)], axis=1)
+    last = typed.pop(EXCLUDED)
+    return pd.concat([typed, fields.set_axis(names, axis=1), last], axis=1)

@@ -91,7 +91,7 @@ class Detections(Content):
         parts = ['{"type":"Feature","geometry":{"type":', *geometry]
         parts += ['},"properties":{"objectType":"detection","classification":']
         parts += [classifications.take(table["class"].array.codes), ',"measurements":{']
-        for index, name in enumerate(table.columns[3:]):
+        for index, name in enumerate(table.iloc[:, 3:].dropna(axis=1)):
             parts += [f"{',' * bool(index)}{json.dumps(name)}:", digits(table[name])]
         return join_lines(pc.binary_join_element_wise(*parts, "}}}", ""), ",\n")
 

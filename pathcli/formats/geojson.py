@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -16,7 +16,9 @@ from pathcli.formats.document import Feature
 from pathcli.formats.source import MALFORMED, check_rows, in_chunks
 from pathcli.nuclei.table import OUTLINE, Points, points_of
 
-LARGEST_NUCLEUS_PX2 = 40_000  # 56 µm across at 40x
+LARGEST_NUCLEUS_PX2 = 40_000  # 56 µm across at 40x, and more at any coarser pixel size
+# For a drawn annotation: among other drawn nuclei, and among points or detections.
+LARGEST_DRAWN_UM2, LARGEST_ADDED_UM2 = 2500, 400
 
 Shapes = NDArray[np.object_]
 
@@ -79,16 +81,19 @@ def valid_shapes(geometries: Sequence[Any], numbers: Sequence[int]) -> Shapes:
     return shapes
 
 
-def apart(features: Iterable[Feature]) -> Iterator[tuple[int, Feature]]:
+def apart(
+    features: Iterable[Feature], whole: Collection[int] = ()
+) -> Iterator[tuple[int, Feature]]:
     """A feature for each nucleus, after the number of the one that it comes from.
 
-    CellViT and QuPath's counting tool put all nuclei of a class into one feature.
+    CellViT and QuPath's counting tool put all nuclei of a class into one feature. Those with the
+    numbers `whole` are regions of several parts.
     """
     for number, feature in enumerate(features, start=1):
         geometry = _nucleus_geometry(feature)
         kind = geometry.get("type")
         if kind == "MultiPoint" or (
-            kind == "MultiPolygon" and object_type(feature) == "annotation"
+            kind == "MultiPolygon" and object_type(feature) == "annotation" and number not in whole
         ):
             parts = [{"type": kind[5:], "coordinates": own} for own in geometry["coordinates"]]
             large = (shapely.area(shapes_of(own)) > LARGEST_NUCLEUS_PX2 for own in in_chunks(parts))
@@ -101,25 +106,33 @@ def apart(features: Iterable[Feature]) -> Iterator[tuple[int, Feature]]:
         yield number, feature
 
 
-def find_nuclei(features: Iterable[Feature], outlines: bool) -> pd.DataFrame:
+def find_nuclei(
+    features: Iterable[Feature], outlines: bool, mpp: float | None, whole: Collection[int] = ()
+) -> pd.DataFrame:
     """The nuclei, indexed by their place among the features once those are `apart`.
+
+    `features` may be read twice, and `attrs["whole"]` is what `apart` was given.
 
     QuPath exports regions along with the nuclei in them. If every nucleus lies in a region, the
     regions' area in px² is `attrs["region_px2"]`.
     """
     chunks, count = [_describe([], outlines)], 0
-    for chunk in in_chunks(apart(features)):
+    for chunk in in_chunks(apart(features, whole)):
         chunks.append(_describe(chunk, outlines))
         check_rows(count := count + len(chunk))
     table = pd.DataFrame({n: np.concatenate([own.pop(n) for own in chunks]) for n in [*chunks[0]]})
     table = table[table["usable"]]
     points, shapes = points_of(table), table[OUTLINE].to_numpy()
-    is_region = table["region"].to_numpy() | _hold_nuclei(table, points)
+    is_region = table["region"].to_numpy() | _hold_nuclei(table, points) | _too_large(table, mpp)
+    if not whole and (islands := set(table["number"][is_region & table["part"]])):
+        return find_nuclei(features, outlines, mpp, islands)
+    is_region |= table["number"].isin(whole).to_numpy()
     if count and is_region.all():
         raise ValueError("it holds regions or lines but no nuclei; export the points or cells too")
 
-    outlined = outlines and table["has_area"][~is_region].any()
+    outlined = outlines and table["area"][~is_region].any()
     nuclei = table.loc[~is_region, ["x", "y", "class", *[OUTLINE] * bool(outlined)]]
+    nuclei.attrs["whole"] = set(whole)
     if is_region.any():
         regions = shapely.union_all(shapely.make_valid(shapes[is_region]))
         shapely.prepare(regions)
@@ -137,19 +150,30 @@ def _describe(chunk: Sequence[tuple[int, Feature]], outlines: bool) -> dict[str,
     shapes = valid_shapes([*map(_nucleus_geometry, features)], numbers)
     kinds, areas = np.array([*map(object_type, features)], str), shapely.area(shapes)
     region = (areas > LARGEST_NUCLEUS_PX2) | np.isin(kinds, ["tile", "tmacore"])
-    drawn = (kinds == "annotation") & (areas > 0)
+    part = pd.Series(numbers).duplicated(keep=False).to_numpy() & (areas > 0)
+    drawn = ((kinds == "annotation") & (areas > 0)) | part
+    classes = np.array([sys.intern(class_of(feature)) for feature in features], object)
+    region |= drawn & np.isin(classes, ["Region*", "Ignore*"])
     x, y = shapely.get_coordinates(shapely.centroid(shapes)).T
     return {
         "x": x,
         "y": y,
-        "class": np.array([sys.intern(class_of(feature)) for feature in features], object),
+        "class": classes,
         "usable": shapely.get_dimensions(shapes) != 1,  # a line is a ruler or an arrow
-        "found": np.isin(kinds, ["detection", "cell"]),
-        "has_area": areas > 0,
+        "found": np.isin(kinds, ["detection", "cell"]) & ~part,
+        "area": areas,
+        "number": np.array(numbers, int),
+        "part": part,
         "drawn": drawn,
         "region": region,
         OUTLINE: np.where(outlines | region | drawn, shapes, np.array(None)),
     }
+
+
+def _too_large(table: pd.DataFrame, mpp: float | None) -> NDArray[np.bool_]:
+    drawn = table["drawn"].to_numpy()
+    most_um2 = LARGEST_ADDED_UM2 if 2 * drawn.sum() < len(drawn) else LARGEST_DRAWN_UM2
+    return drawn & (table["area"].to_numpy() * (mpp or 0.25) ** 2 > most_um2)
 
 
 def _hold_nuclei(table: pd.DataFrame, points: Points) -> NDArray[np.bool_]:

@@ -47,7 +47,7 @@ def read_nuclei(
     """`type_names` names the numbers 1, 2, ... of a .mat file."""
     with reading(path):
         if is_geojson(path):
-            table = find_nuclei(Document(path), outlines)
+            table = find_nuclei(Document(path), outlines, um_per_px and um_per_px[0])
         else:
             table = read_table(path, type_names)
         return _standardise(table, um_per_px, outlines)

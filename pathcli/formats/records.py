@@ -56,7 +56,7 @@ class Record(NamedTuple):
             )
         if SEAL not in self.entries[0]:
             return old_records.vouches_for(self.entries[0], self.path, file)
-        return bool(self.entries[0].get(FILES, {}).get(file.name) == sha256(file))
+        return bool(self.entries[0].get(FILES, {}).get(_name(file, self.path)) == sha256(file))
 
     def check_replaceable(self, files: Iterable[Path]) -> None:
         """The record itself is checked too."""
@@ -79,20 +79,24 @@ def report_of(fields: Fields) -> Fields:
     return {name: value for name, value in fields.items() if name not in NOT_REPORTED}
 
 
+def _name(file: Path, record: Path) -> str:
+    return file.relative_to(record.parent).as_posix()
+
+
 def sealed(fields: Fields) -> Fields:
     rest = {name: value for name, value in fields.items() if name != SEAL}
     return rest | {SEAL: short_hash(json.dumps(rest, sort_keys=True))}
 
 
 def write_record(path: Path, fields: Fields, files: Sequence[Path]) -> None:
-    write_json(path, sealed(fields | {FILES: {file.name: sha256(file) for file in files}}))
+    write_json(path, sealed(fields | {FILES: {_name(file, path): sha256(file) for file in files}}))
 
 
 def commit(scratch: Path, record: Path, fields: Fields, files: Sequence[Path]) -> None:
     """Puts the drafts of those names in place, and their record last."""
-    write_record(scratch / record.name, fields, [scratch / file.name for file in files])
+    write_record(scratch / record.name, fields, [scratch / _name(file, record) for file in files])
     for file in (*files, record):
-        put_in_place(scratch / file.name, file)
+        put_in_place(scratch / _name(file, record), file)
 
 
 @contextmanager
@@ -103,6 +107,6 @@ def drafting(place: Path, on_wait: Callable[[], object] = dict) -> Iterator[Path
             names = [name for entry in Record.read(draft).entries for name in entry.get(FILES, ())]
             if names and not (scratch / names[0]).exists():
                 for rest in filter(Path.exists, [*map(scratch.joinpath, names), draft]):
-                    put_in_place(rest, scratch.parent / rest.name)
+                    put_in_place(rest, scratch.parent / _name(rest, draft))
             draft.unlink(missing_ok=True)
         yield scratch

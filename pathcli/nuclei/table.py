@@ -10,6 +10,7 @@ Colour = tuple[int, int, int]
 Points = NDArray[np.float64]
 
 TUMOUR = "tumour_probability"
+EXCLUDED = "excluded"  # why a given nucleus is not counted; blank if it is
 OUTLINE = "outline"  # a shapely polygon
 STAIN_COLUMNS = ["haematoxylin_od", "eosin_od"]
 SIZE_COLUMNS = ["area_um2", "perimeter_um", "major_axis_um", "minor_axis_um"]

@@ -17,7 +17,13 @@ from scipy.ndimage import gaussian_filter
 
 from pathcli.nuclei.outlines import LONGEST_UM
 from pathcli.nuclei.table import Colour, Points
-from pathcli.plots.figures import OUTLINE_COLOUR, draw_scale_bar, figure_at, show_slide
+from pathcli.plots.figures import (
+    OUTLINE_COLOUR,
+    draw_scale_bar,
+    figure_at,
+    hatch_left_out,
+    show_slide,
+)
 from pathcli.slides.view import Box, View
 
 CLOSE_UPS = 4
@@ -28,7 +34,8 @@ class Scene(NamedTuple):
     view: View
     thumbnail: NDArray[np.uint8]
     borders: list[Points]  # of the analysed area; like all that is drawn, in slide pixels
-    area_mm2: float
+    left_out: Mapping[str, Any]  # shapely geometries, by reason
+    area_mm2: float | None  # if the pixel size is known
 
 
 def draw_preview(
@@ -45,13 +52,13 @@ def draw_preview(
     boxes = _choose_close_ups(points, densities, view)
 
     with figure_at(path, (16, 12 if boxes else 8)) as figure:
-        figure.suptitle(
-            f"{view.slide.path.name}: {total:,} nuclei in "
-            f"{scene.area_mm2:.3g} mm², {view.pixel_size.mpp:.3g} µm/px",
-            fontsize=16,
-        )
+        title, mpp = f"{view.slide.path.name}: {total:,} nuclei", view.pixel_size.mpp
+        area = "" if scene.area_mm2 is None else f" in {scene.area_mm2:.3g} mm², {mpp:.3g} µm/px"
+        figure.suptitle(title + area, fontsize=16)
         grid = figure.add_gridspec(3 if boxes else 2, 2)
-        _draw_overview(figure.add_subfigure(grid[:2, 0]).subplots(), scene, boxes)
+        overview = figure.add_subfigure(grid[:2, 0]).subplots()
+        _draw_overview(overview, scene, boxes)
+        hatched = hatch_left_out(overview, scene.left_out)
         _draw_densities(figure.add_subfigure(grid[:2, 1]), densities, colours, scene)
         if boxes:
             panels = figure.add_subfigure(grid[2, :]).subplots(1, CLOSE_UPS)
@@ -68,10 +75,10 @@ def draw_preview(
             for name, own in points.items()
         ]
         figure.legend(
-            [*marks, Line2D([], [], color=OUTLINE_COLOUR)],
-            [*labels, "analysed area"],
+            [*marks, Line2D([], [], color=OUTLINE_COLOUR), *hatched],
+            [*labels, "analysed area", *(str(own.get_label()) for own in hatched)],
             loc="outside lower center",
-            ncols=min(len(labels) + 1, 5),
+            ncols=min(len(labels) + 1 + len(hatched), 5),
             fontsize=13,
             frameon=False,
             title="For research use only",
@@ -147,7 +154,8 @@ def _draw_densities(
         image = axes.imshow(density, shades, vmin=0, vmax=max(density.max(), 1000), extent=extent)
         _draw_borders(axes, scene)
         axes.set_title(name)
-        panel.colorbar(image, label="per mm²", shrink=0.7)
+        if scene.area_mm2 is not None:
+            panel.colorbar(image, label="per mm²", shrink=0.7)
 
 
 def _draw_close_up(axes: Axes, number: int, box: Box, view: View) -> Points:
@@ -158,7 +166,7 @@ def _draw_close_up(axes: Axes, number: int, box: Box, view: View) -> Points:
     left, top, right, bottom = corners.ravel()
     axes.imshow(sharp.read(fine), extent=(left, right, bottom, top))
     axes.set(xlim=(left, right), ylim=(bottom, top), title=f"{number}: x {left:.0f}, y {top:.0f}")
-    draw_scale_bar(axes, view.pixel_size.x)
+    draw_scale_bar(axes, view)
     return corners
 
 

@@ -1,6 +1,7 @@
 """One picture of a call: the region, the nuclei that were attended to, and their patches."""
 
 import textwrap
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from pathcli.formats.annotations import Annotation
 from pathcli.nuclei.patches import read_patches
 from pathcli.nuclei.table import points_of
-from pathcli.plots.figures import OUTLINE_COLOUR, figure_at, show_slide
+from pathcli.plots.figures import OUTLINE_COLOUR, figure_at, hatch_left_out, show_slide
 from pathcli.slides.view import View
 
 PATCH_GRID = (6, 4)
@@ -26,6 +27,7 @@ HALO = [withStroke(linewidth=3, foreground="black")]
 class Call(NamedTuple):
     report: dict[str, Any]
     thumbnail: NDArray[np.uint8]
+    left_out: Mapping[str, Any]
     annotations: list[Annotation]
     nuclei: pd.DataFrame  # in µm, with the `attention` paid to each
 
@@ -50,6 +52,8 @@ def _draw_region(axes: Axes, view: View, call: Call) -> None:
     """In slide pixels."""
     corners = shapely.total_bounds([annotation.shape for annotation in call.annotations])
     show_slide(axes, view, call.thumbnail, corners.reshape(2, 2))
+    if hatched := hatch_left_out(axes, call.left_out):
+        axes.legend(handles=hatched, loc="lower right")
     for annotation, own in zip(call.annotations, call.report.get("regions", ()), strict=False):
         for ring in shapely.get_rings(shapely.get_parts(annotation.shape)):
             axes.plot(*ring.xy, color=OUTLINE_COLOUR, lw=2)

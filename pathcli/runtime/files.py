@@ -57,6 +57,7 @@ def stamp(path: Path) -> str:
 def put_in_place(draft: Path, path: Path) -> None:
     with draft.open("rb+") as file:
         os.fsync(file.fileno())
+    path.parent.mkdir(exist_ok=True)
     draft.replace(path)
 
 

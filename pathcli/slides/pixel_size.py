@@ -19,6 +19,10 @@ class PixelSize(NamedTuple):
     doubt: tuple[float, ...] = ()  # an estimate may be off by as much as these factors
 
     @property
+    def is_known(self) -> bool:
+        return self.source != "estimate"
+
+    @property
     def mpp(self) -> float:
         return self.x if self.x == self.y else math.sqrt(self.x * self.y)
 

@@ -91,7 +91,7 @@ def _describe(image: Image.Image, cells: tuple[int, int], white: Sequence[float]
     red, green, blue = (_by_cell(np.add, own) / SAMPLES**2 for own in densities)
     inky = ((red > 0.25) & (red > 1.25 * green)) | ((red > 1.2) & (red > 0.88 * green))
     hues = [(red < most * green) & (blue > least * green) & (green > 0.15) for most, least in REDS]
-    redness = np.sum([*hues, hues[-1] & (veil > 1.1)], axis=0, dtype=np.uint8)
+    redness: Any = np.sum([*hues, hues[-1] & (veil > 1.1)], axis=0, dtype=np.uint8)
 
     red, green, blue = densities
     coloured = red + green + blue > 0.5

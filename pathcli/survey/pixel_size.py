@@ -68,20 +68,21 @@ def read_scale(slide: Slide) -> float | None:
     return float(2**reading.octaves)
 
 
-def check_pixel_size(view: View, overview: NDArray[np.uint8]) -> None:
-    """Refuses a size that a converter or an editor recorded, if the picture clearly denies it.
+def check_pixel_size(view: View, overview: NDArray[np.uint8]) -> str | None:
+    """A message, if the picture clearly denies a size that a converter or an editor recorded.
 
     `overview` is the whole slide, as it was scanned.
     """
     slide, size = view.slide, view.pixel_size
     if size.source != "file" or slide.from_scanner:
-        return
+        return None
     error_at = partial(_error_at, view.as_scanned(), *_sample(view, overview))
     if error := _clear_error(error_at, size.mpp):
-        raise InputError(
-            f"{slide.path} records {size.mpp:.3g} µm/px, but looks like about "
+        return (
+            f"it records {size.mpp:.3g} µm/px, but looks like about "
             f"{size.mpp * 2**error:.2g}; run it alone, with its true size as --mpp"
         )
+    return None
 
 
 def _clear_error(error_at: Callable[[float, int], Reading], mpp: float) -> float | None:

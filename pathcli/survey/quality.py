@@ -7,11 +7,11 @@ import shapely
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from pathcli.inference.model import ModelConfig
 from pathcli.slides.view import View
 from pathcli.survey.area import shape_of
 from pathcli.survey.detail import REDDISH, SCARLET, SOLID_RED, WARM, Detail, inspect
-from pathcli.survey.morphology import Mask, bands_of, dilated, eroded, opened
+from pathcli.survey.morphology import Mask, bands_of, closed, dilated, eroded, opened
+from pathcli.survey.pixel_size import check_pixel_size
 from pathcli.survey.tissue import FULL, MASK_MPP, Tissue, fill_tissue, find_stain
 
 # All lengths are in cells of the overview.
@@ -27,16 +27,16 @@ STRONGEST_CAST = 0.42  # no lamp has less of one colour, against another
 class Quality(NamedTuple):
     tissue: Tissue  # with its faulty parts, and without ink on glass
     faults: dict[str, Any]  # a shapely geometry for each of `blur` and `ink`
-    not_he: str | None
+    doubts: dict[str, str]  # about the slide as a whole, by kind
 
 
-def assess(view: View, config: ModelConfig, thumbnail: NDArray[np.uint8], scope: Any) -> Quality:
-    """`view` is normalised. Only the surroundings of the shape `scope` are looked at closely."""
+def assess(view: View, seen: View, thumbnail: NDArray[np.uint8], scope: Any) -> Quality:
+    """`view` is normalised, and `seen` is the model's. Only `scope` is looked at closely."""
     assert view.normalisation
     overview, white = view.at(MASK_MPP), np.array(view.normalisation.white)
     if white.min() < STRONGEST_CAST * white.max():  # ink covers all of it
         white[:] = white.max()
-    stain = find_stain(config.seen(view), thumbnail)
+    stain = find_stain(seen, thumbnail)
     wanted = stain.copy()
     for channel, level in enumerate(white):
         wanted |= thumbnail[..., channel] < 0.85 * level
@@ -46,14 +46,20 @@ def assess(view: View, config: ModelConfig, thumbnail: NDArray[np.uint8], scope:
 
     ink = _ink(detail)
     tissue = fill_tissue(stain & ~ink, np.where(ink, FULL, detail.cover)) & ~ink
+    doubts = {}
+    if reason := _why_not_he(tissue, ink, detail):
+        doubts["not_he"] = f"it does not look like H&E: {reason}"
+        tissue = fill_tissue(detail.cover > FULL // 2, detail.cover) & ~ink  # of any colour
+    elif contradiction := check_pixel_size(view, thumbnail):
+        doubts["wrong_mpp"] = contradiction
     faults = {"blur": _blur(tissue, detail) & ~ink, "ink": ink}
-    under = _tissue_under(ink, detail)
+    under = _tissue_under(ink, stain, detail)
     # Ink fills a cell as tissue does, so the rim of the mask must not reach into it.
     fullness = np.where(ink, under * np.uint8(FULL), detail.cover)
     return Quality(
         Tissue(tissue | under, fullness, overview.scale),
         {reason: shape_of(cells, overview.scale) for reason, cells in faults.items()},
-        _why_not_he(tissue, ink, detail),
+        doubts,
     )
 
 
@@ -89,9 +95,11 @@ def _strokes(cells: Mask, ground: Mask) -> Mask:
     ] & cells
 
 
-def _tissue_under(ink: Mask, detail: Detail) -> Mask:
+def _tissue_under(ink: Mask, stain: Mask, detail: Detail) -> Mask:
     """Ink is out of focus, so what is sharp within it is tissue. Its own edge does not count."""
-    return ink & (_vote(detail.focus * eroded(ink, 2 * RIM + 2), FAR) > 0.1)
+    deep = _vote(detail.focus * eroded(ink, 2 * RIM + 2), FAR) > 0.1
+    rim = stain & (detail.focus > 0) & (detail.redness < REDDISH) & (detail.cover == FULL)
+    return ink & (deep | closed(rim, 2 * RIM))
 
 
 def _blur(tissue: Mask, detail: Detail) -> Mask:

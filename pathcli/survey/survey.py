@@ -11,9 +11,11 @@ import numpy as np
 import pandas as pd
 import shapely
 from numpy.typing import NDArray
+from shapely.geometry import mapping
 
 from pathcli.errors import InputError
-from pathcli.formats.annotations import Annotation, read_annotations, roi_file
+from pathcli.formats.annotations import IGNORE, Annotation, read_annotations, roi_file
+from pathcli.formats.content import Listing
 from pathcli.inference.model import Model
 from pathcli.nuclei.table import Points
 from pathcli.runtime.journal import Journal
@@ -26,6 +28,7 @@ from pathcli.survey.pixel_size import estimate_pixel_size
 from pathcli.survey.quality import Quality, assess
 from pathcli.survey.tissue import read_overview
 
+IGNORE_CLASS = {"name": IGNORE, "color": [180, 180, 180]}
 REASONS = {"blur": "out of focus", "ink": "under ink"}
 LEAST_USABLE = 0.1  # of the tissue; what is left of less is no sample of it
 
@@ -65,6 +68,9 @@ class Survey:
 
     @cached_property
     def area(self) -> Area:
+        """It is empty if the slide is refused."""
+        if self.refusal and not self.input.unchecked:
+            return Area(shapely.Polygon(), self.view)
         return self.area_of(self.annotations)
 
     def area_of(self, annotations: list[Annotation]) -> Area:
@@ -77,13 +83,13 @@ class Survey:
 
     def physical(self, figure: float, digits: int = 6) -> float | None:
         """No figure in mm² or µm rests on an estimated pixel size."""
-        return None if self.view.pixel_size.source == "estimate" else round(figure, digits)
+        return round(figure, digits) if self.view.pixel_size.is_known else None
 
     @property
     def refusal(self) -> str | None:
         """Why the checks would give no result at all."""
-        if self.quality.not_he:
-            return f"it does not look like H&E: {self.quality.not_he}"
+        if self.quality.doubts:
+            return next(iter(self.quality.doubts.values()))
         if sum(self._shares.values()) > 1 - LEAST_USABLE:
             causes = (REASONS[reason] for reason, share in self._shares.items() if share > 0.1)
             return f"almost all of its tissue is {' or '.join(causes)}"
@@ -98,6 +104,21 @@ class Survey:
             "excluded_mm2": {reason: self.physical(mm2) for reason, mm2 in excluded.items()},
             "warnings": [{"kind": k, "message": text} for k, text in self._warnings().items()],
         }
+
+    def areas(self) -> Listing:
+        """What is left out, as QuPath's annotations."""
+        properties = {"objectType": "annotation", "classification": IGNORE_CLASS}
+        features = (
+            {
+                "type": "Feature",
+                "geometry": mapping(part),
+                "properties": properties | {"name": name},
+            }
+            for name, shape in self.left_out.items()
+            for part in shapely.get_parts(shape)
+            if part.area
+        )
+        return Listing({}, [], features)
 
     def provenance(self) -> dict[str, Any]:
         normalisation = self.view.normalisation
@@ -139,9 +160,8 @@ class Survey:
             for reason, share in self._shares.items()
             if share
         }
-        if self.quality.not_he:
-            warnings["not_he"] = str(self.refusal)
-        if size.source == "estimate":
+        warnings |= self.quality.doubts
+        if not size.is_known:
             warnings["estimated_mpp"] = (
                 f"no pixel size is recorded, so it was estimated as {size.mpp:g} µm/px; "
                 "give --mpp for figures in mm² and µm"
@@ -156,9 +176,12 @@ def survey(input: Input, scanned: View, models: Sequence[Model | None]) -> Surve
     configs, thumbnail = [model.config for model in models if model], read_overview(scanned)
     drawn = input.annotations(scanned.slide.size)
     annotations = [own for own in drawn if not own.is_ignored]
-    ignored = shapely.union_all([own.shape for own in drawn if own.is_ignored])
+    ignored = shapely.union_all(
+        [shapely.Polygon(), *(own.shape for own in drawn if own.is_ignored)]
+    )
     view = normalise(scanned, thumbnail)
-    quality = assess(view, configs[0], thumbnail, _scope(annotations, view))
+    seen = configs[0].seen(view) if configs else view
+    quality = assess(view, seen, thumbnail, _scope(annotations, view))
     if all(config.normalisation == "none" for config in configs):
         view = scanned
     return Survey(input, view, thumbnail, quality, annotations, ignored)
@@ -170,9 +193,13 @@ def open_survey(input: Input, models: Sequence[Model | None], journal: Journal) 
     with open_slide(input.slide) as slide:
         size = pixel_size(slide, input.mpp, in_batch=input.in_batch, estimate=estimate_pixel_size)
         surveyed = survey(input, View(slide, size, models[0].config.mpp, journal), models)
-        if surveyed.refusal and not input.unchecked:
-            raise InputError(f"{input.slide}: {surveyed.refusal}; --unchecked analyses it anyway")
+        refuse(input.slide, None if input.unchecked else surveyed.refusal)
         yield surveyed
+
+
+def refuse(slide: Path, reason: str | None) -> None:
+    if reason:
+        raise InputError(f"{slide}: {reason} (--unchecked takes it as it is)")
 
 
 def _scope(annotations: list[Annotation], view: View) -> Any:

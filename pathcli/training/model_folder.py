@@ -94,5 +94,4 @@ def _put_in_free_places(drafts: Path, folder: Path) -> None:
         if place.exists() and not filecmp.cmp(draft, place, shallow=False):
             raise UsageError(f"training would overwrite {place}; move it, and run this again")
     for draft, place in places.items():
-        place.parent.mkdir(exist_ok=True)
         put_in_place(draft, place)

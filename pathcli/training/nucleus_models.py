@@ -29,7 +29,10 @@ from pathcli.nets.micronet import MicroNet, MicroNetConfig
 from pathcli.nets.pgt.config import SIZES
 from pathcli.nets.pgt.model import PGT
 from pathcli.runtime.progress import Progress
+from pathcli.slides.opening import open_slide
+from pathcli.slides.view import View
 from pathcli.survey.normalisation import normalise
+from pathcli.survey.survey import Input, refuse, survey
 from pathcli.training.card import nucleus_card
 from pathcli.training.loop import Row, Task, Trainer
 from pathcli.training.model_folder import (
@@ -155,7 +158,10 @@ def _with(model: Predictor, **settings: Any) -> Predictor:
 def _offsets(model: Predictor, recipe: PGTRecipe, validation: Sets) -> dict[str, Any]:
     """Those that the recipe leaves open."""
     stage, config, fitted = Stage(model), model.config, dict[str, Any]()
-    sets = [[(e, predict(e, stage, config.threshold)) for e in own] for own in validation.values()]
+    sets = [
+        [(e, predict(e, stage, config.threshold).nuclei) for e in own]
+        for own in validation.values()
+    ]
     if recipe.class_offsets is None:
         fitted["class_offsets"] = fit_class_offsets(sets, config.classes)
     if recipe.tumour_offset is None:
@@ -194,7 +200,16 @@ def _load_sets(recipe: Recipe) -> tuple[Sets, Sets]:
                 validation[name], training[name] = shuffled[:held], shuffled[held:]
     if not validation:
         raise InputError("choosing the threshold needs a val split, or a second image to hold out")
+    for example in () if recipe.unchecked else chain(*training.values(), *validation.values()):
+        _check(example)
     return training, validation
+
+
+def _check(example: Example) -> None:
+    """Labelled nuclei teach even where they are blurred, but not at a wrong size or stain."""
+    with open_slide(example.image) as slide:
+        surveyed = survey(Input(example.image), View(slide, example.pixel_size, 1), [])
+    refuse(example.image, next(iter(surveyed.quality.doubts.values()), None))
 
 
 def _settle(

@@ -41,6 +41,7 @@ class Recipe(Section, frozen=True):
     batch_size: PositiveInt = 4
     learning_rate: PositiveFloat = 1.5e-3
     validations: PositiveInt = 5
+    unchecked: bool = False
     data: list[Source] = Field(default_factory=list)
 
     def lasting(self, steps: int) -> Self:

@@ -20,6 +20,7 @@ from pathcli.inference.loading import load_stage
 from pathcli.nets.ivit import IViTConfig
 from pathcli.runtime.progress import Progress
 from pathcli.survey.normalisation import normalise
+from pathcli.survey.survey import refuse
 from pathcli.training.card import region_card
 from pathcli.training.folds import ivit_learner, new_trainer
 from pathcli.training.loop import Row, Trainer
@@ -64,7 +65,9 @@ def train_ivit(
     for note in notes:
         on_note(note)
 
-    fields = load_fields(regions, start, progress)
+    fields = load_fields(regions, start, recipe.unchecked, progress)
+    for field in fields:
+        refuse(field.region.image, field.refusal)
     validation = [field for field in fields if field.region.split == "val"]
     training = [field for field in fields if field.region.split != "val"]
     learnt = usable(training, classes, 1 if validation else 2)

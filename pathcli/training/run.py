@@ -38,6 +38,7 @@ def train(
     type_names: Sequence[str] = (),
     steps: int | None = None,
     seed: int | None = None,
+    unchecked: bool = False,
     device: str = "auto",
     progress: Progress = no_progress,
     on_note: Callable[[str], object] = str,
@@ -63,6 +64,7 @@ def train(
         "init": str(init) if init else None,
         "nuclei_model": str(nuclei_model) if nuclei_model else None,
         "seed": seed,
+        "unchecked": unchecked or None,
     }
     wishes = Path(recipe) if recipe else None, changes, steps
     if architecture == "pgt":
