@@ -117,7 +117,7 @@ def test_glass_has_no_outlines(cli, name):
 def test_polygon_labels_score_as_their_masks_do():
     pixels, nuclei = draw_tissue(150, 120)
     discs = shapely.buffer(
-        shapely.points(nuclei[["x", "y"]]), [LOOKS[n][0] for n in nuclei["class"]]
+        shapely.points(nuclei[["x", "y"]].to_numpy()), [LOOKS[n][0] for n in nuclei["class"]]
     )
     for kind in ("mat", "geojson"):
         Path(kind).mkdir()
