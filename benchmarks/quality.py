@@ -33,7 +33,9 @@ def blur(model):
         with tempfile.TemporaryDirectory() as folder:
             for name in ("brca-m2c", "consep-20x"):
                 for image, labels in find_layout(Path("data", name)).split("val"):
-                    pixels = gaussian_filter(np.array(Image.open(image), float), 2 * um, axes=(0, 1))
+                    pixels = gaussian_filter(
+                        np.array(Image.open(image), float), 2 * um, axes=(0, 1)
+                    )
                     Image.fromarray(np.uint8(pixels.round())).save(f"{folder}/{image.stem}.bmp")
                     shutil.copy(labels, folder)
             every, checked = (
@@ -43,7 +45,9 @@ def blur(model):
         gated = every["gated"]
         clean = clean or gated["f_d"]
         left_out = checked["left_out"]["labels"] / (gated["tp"] + gated["fn"])
-        print(f"{um} µm: {gated['f_d'] / clean:.1%} of clean F_d unchecked; {left_out:.1%} left out")
+        print(
+            f"{um} µm: {gated['f_d'] / clean:.1%} of clean F_d unchecked; {left_out:.1%} left out"
+        )
 
 
 def alarms(model):
@@ -67,7 +71,13 @@ def alarms(model):
     total = table[["tissue", "blur", "ink"]].sum()
     print(table[table["refusal"].notna() | (table["blur"] + table["ink"] > 0)].to_string())
     print(f"{table['refusal'].count()} of {len(table)} images are refused")
-    print(*(f"{total[k] / total.sum():.2%} of the tissue is left out for {k}" for k in ("blur", "ink")), sep="\n")
+    print(
+        *(
+            f"{total[k] / total.sum():.2%} of the tissue is left out for {k}"
+            for k in ("blur", "ink")
+        ),
+        sep="\n",
+    )
 
 
 parser = argparse.ArgumentParser(description=__doc__)

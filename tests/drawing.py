@@ -81,6 +81,12 @@ def write_regions(root, splits):
     return root
 
 
+def surveyed(view):
+    from pathcli.survey.survey import Input, survey
+
+    return survey(Input(view.slide.path, unchecked=True), view, [])
+
+
 def collection(*features):
     """Each feature is a shapely shape and its properties."""
     listed = [

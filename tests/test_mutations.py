@@ -14,7 +14,7 @@ import pytest
 import shapely
 import tifffile
 import torch
-from drawing import collection, draw_tissue
+from drawing import collection, draw_tissue, surveyed
 from formats.qupath_rules import open_in_qupath
 from PIL import Image
 from scipy.io import savemat
@@ -35,7 +35,6 @@ from pathcli.slides.opening import open_slide
 from pathcli.slides.pixel_size import pixel_size
 from pathcli.slides.sample import write_pyramid
 from pathcli.slides.view import View
-from pathcli.survey.tissue import find_tissue
 
 PIXELS = draw_tissue(80, 70)[0]
 CENTRES = [[9, 9], [30, 40], [60, 20]]
@@ -125,7 +124,7 @@ def test_slides(name):
     def read(at):
         with open_slide(path) as slide:
             view = View(slide, pixel_size(slide, 0.5), 0.5)
-            find_tissue(view)
+            surveyed(view)
             pixels = view.whole() if slide.size == (80, 70) else None
         # A header has no checksum: one that is changed may describe another picture.
         if name in CHECKSUMMED and at is not None and at >= pixels_start:

@@ -20,8 +20,10 @@ LEEWAY = 1.15  # a level this near is used as it is, since resampling would blur
 BLOCK_CELLS = 64
 SAMPLES = 4  # of colour, along each side of a cell
 # Blur takes more from fine detail than from that twice as coarse, whatever the tissue. These are
-# the least ratios of their energies, at 1, 2 and 4 µm; the last two are for blur under noise.
-LEAST_SHARPNESS = (0.16, 0.22, 0.22)
+# the least ratios of their energies, at 1, 2 and 4 µm. A model loses a tenth of its F_d there: at a
+# blur of about 1.5 µm, or of 0.9 µm if it is from before normalisation and training on blur.
+LEAST_SHARPNESS, OLD_LEAST_SHARPNESS = (0.11, 0.27, 0.22), (0.17, 0.27, 0.22)
+LEAST_RED_ENERGY = 0.25  # against that of green
 LEAST_ENERGY = 3.0  # in squared grey levels; a plainer place says nothing of its focus
 # Degrees of redness: the most red and least blue density, against green. The last has no gaps.
 WARM, REDDISH, SCARLET, SOLID_RED = 1, 2, 3, 4
@@ -40,7 +42,9 @@ class Detail(NamedTuple):
     pink: NDArray[np.uint8]
 
 
-def inspect(overview: View, wanted: Mask, within: Any, white: Sequence[float]) -> Detail:
+def inspect(
+    overview: View, wanted: Mask, within: Any, white: Sequence[float], limits: Sequence[float]
+) -> Detail:
     """Only blocks that have `wanted` cells, and meet the shapely geometry `within`, are read."""
     blocks = [
         box
@@ -52,7 +56,7 @@ def inspect(overview: View, wanted: Mask, within: Any, white: Sequence[float]) -
     maps: list[Any] = [np.zeros(wanted.shape, kind) for kind in kinds]
 
     def describe(box: Box) -> Arrays:
-        return _describe(_read(overview, box), box.size, white)._asdict()
+        return _describe(_read(overview, box), box.size, white, limits)._asdict()
 
     def work(rest: Sequence[Box]) -> Steps:
         return map_ahead(describe, rest, min(usable_cores(), 16))
@@ -78,7 +82,9 @@ def _read(overview: View, box: Box) -> Image.Image:
     return image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
 
 
-def _describe(image: Image.Image, cells: tuple[int, int], white: Sequence[float]) -> Detail:
+def _describe(
+    image: Image.Image, cells: tuple[int, int], white: Sequence[float], limits: Sequence[float]
+) -> Detail:
     samples = np.asarray(image.resize(np.multiply(cells, SAMPLES).tolist(), Image.Resampling.BOX))
     tables = np.log(np.add(white, 1)[:, None] / np.arange(1, 257)).astype(np.float32)
     densities = [table.take(samples[..., n]) for n, table in enumerate(tables)]
@@ -94,12 +100,11 @@ def _describe(image: Image.Image, cells: tuple[int, int], white: Sequence[float]
     redness: Any = np.sum([*hues, hues[-1] & (veil > 1.1)], axis=0, dtype=np.uint8)
 
     red, green, blue = densities
-    coloured = red + green + blue > 0.5
-    brown = coloured & (blue > 1.1 * green) & (blue > 1.3 * red)
-    pink = coloured & (green > 1.4 * red) & (green > 1.15 * blue)
+    brown = (red + green + blue > 0.5) & (blue > 1.1 * green) & (blue > 1.3 * red)
+    pink = (green > 0.05) & (green > 1.4 * red) & (green > 1.15 * blue)
     counts = (_by_cell(np.add, own.view(np.uint8)) for own in (green > 0.08, brown, pink))
     light = (np.exp(-veil) * (white[1] / 255)).clip(0.25)
-    focus = _focus(image.getchannel("G").convert("F"), cells, LEAST_ENERGY * light**2)
+    focus = _focus(image, cells, limits, LEAST_ENERGY * light**2)
     return Detail(focus, veiled, inky, redness, *counts)
 
 
@@ -109,21 +114,25 @@ def _by_cell(combine: np.ufunc, samples: NDArray[Any]) -> NDArray[Any]:
     return samples
 
 
-def _focus(green: Image.Image, cells: tuple[int, int], least: NDArray[Any]) -> NDArray[np.int8]:
-    """From a Laplacian pyramid, pooled over three cells."""
-    energies = []
-    for _ in range(len(LEAST_SHARPNESS) + 1):
-        around = np.pad(pixels := np.asarray(green), 1, "edge")
-        around = around[:-2] + 2 * around[1:-1] + around[2:]
-        band = pixels - (around[:, :-2] + 2 * around[:, 1:-1] + around[:, 2:]) / 16
-        band[[0, -1]] = band[:, [0, -1]] = 0  # a slope would pass for detail at the block's edge
-        pooled = Image.fromarray(band**2).resize(cells, Image.Resampling.BOX)
-        energies.append(ndimage.uniform_filter(np.asarray(pooled), 3))
-        green = green.reduce(2)
-    blurred = np.logical_or.reduce(
-        [
-            (fine < ratio * coarse) & (coarse > least)
-            for ratio, fine, coarse in zip(LEAST_SHARPNESS, energies, energies[1:], strict=False)
-        ]
-    )
-    return np.where(blurred, -1, energies[1] > least).astype(np.int8)
+def _focus(
+    image: Image.Image, cells: tuple[int, int], limits: Sequence[float], least: NDArray[Any]
+) -> NDArray[np.int8]:
+    """From a Laplacian pyramid of the green channel."""
+    green, red = (image.getchannel(name) for name in "GR")
+    energies = [_energy(green, 2**level, cells) for level in range(len(limits) + 1)]
+    steps = zip(limits, energies, energies[1:], strict=False)
+    soft = [(fine < ratio * coarse) & (coarse > least) for ratio, fine, coarse in steps]
+    # Collagen may be soft by nature, and it varies in eosin alone, which lets red through.
+    has_nuclei = _energy(red, 4, cells) > LEAST_RED_ENERGY * energies[2]
+    return np.where(np.any(soft, axis=0), -1 * has_nuclei, energies[1] > least).astype(np.int8)
+
+
+def _energy(channel: Image.Image, shrink: int, cells: tuple[int, int]) -> NDArray[np.float32]:
+    """Of the finest detail that is left after shrinking, pooled over three cells."""
+    pixels = np.asarray(channel.convert("F").reduce(shrink))
+    around = np.pad(pixels, 1, "edge")
+    around = around[:-2] + 2 * around[1:-1] + around[2:]
+    band = pixels - (around[:, :-2] + 2 * around[:, 1:-1] + around[:, 2:]) / 16
+    band[[0, -1]] = band[:, [0, -1]] = 0  # a slope would pass for detail at the block's edge
+    pooled = Image.fromarray(band**2).resize(cells, Image.Resampling.BOX)
+    return ndimage.uniform_filter(np.asarray(pooled), 3)

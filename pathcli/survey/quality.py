@@ -7,9 +7,19 @@ import shapely
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from pathcli.slides.normalisation import Normalisation
 from pathcli.slides.view import View
 from pathcli.survey.area import shape_of
-from pathcli.survey.detail import REDDISH, SCARLET, SOLID_RED, WARM, Detail, inspect
+from pathcli.survey.detail import (
+    LEAST_SHARPNESS,
+    OLD_LEAST_SHARPNESS,
+    REDDISH,
+    SCARLET,
+    SOLID_RED,
+    WARM,
+    Detail,
+    inspect,
+)
 from pathcli.survey.morphology import Mask, bands_of, closed, dilated, eroded, opened
 from pathcli.survey.pixel_size import check_pixel_size
 from pathcli.survey.tissue import FULL, MASK_MPP, Tissue, fill_tissue, find_stain
@@ -21,6 +31,7 @@ RED_REACH = 12  # of red ink, from where it is certain, over tissue
 LEAST_STROKE = 8
 LEAST_FOREIGN = 40  # less is dirt
 BROWN_SHARE = 0.02
+MOST_GAIN = 2.7  # of haematoxylin, past which the nuclei are not brought back
 STRONGEST_CAST = 0.42  # no lamp has less of one colour, against another
 
 
@@ -30,20 +41,22 @@ class Quality(NamedTuple):
     doubts: dict[str, str]  # about the slide as a whole, by kind
 
 
-def assess(view: View, seen: View, thumbnail: NDArray[np.uint8], scope: Any) -> Quality:
-    """`view` is normalised, and `seen` is the model's. Only `scope` is looked at closely."""
+def assess(view: View, thumbnail: NDArray[np.uint8], scope: Any, is_old: bool) -> Quality:
+    """`view` is normalised, and only `scope` is looked at closely. `is_old` is of the model."""
     assert view.normalisation
     overview, white = view.at(MASK_MPP), np.array(view.normalisation.white)
     if white.min() < STRONGEST_CAST * white.max():  # ink covers all of it
         white[:] = white.max()
-    stain = find_stain(seen, thumbnail)
+    stain = find_stain(view, thumbnail)
     wanted = stain.copy()
     for channel, level in enumerate(white):
         wanted |= thumbnail[..., channel] < 0.85 * level
     near = scope.buffer(2 * FAR * overview.scale.max(), quad_segs=1)
     shapely.prepare(near)
-    detail = inspect(overview, dilated(wanted, RIM), near, white.tolist())
+    limits = OLD_LEAST_SHARPNESS if is_old else LEAST_SHARPNESS
+    detail = inspect(overview, dilated(wanted, RIM), near, white.tolist(), limits)
 
+    stain |= (detail.pink > 1) & (detail.pink < FULL // 2)  # walls too thin for the overview
     ink = _ink(detail)
     tissue = fill_tissue(stain & ~ink, np.where(ink, FULL, detail.cover)) & ~ink
     doubts = {}
@@ -52,6 +65,8 @@ def assess(view: View, seen: View, thumbnail: NDArray[np.uint8], scope: Any) -> 
         tissue = fill_tissue(detail.cover > FULL // 2, detail.cover) & ~ink  # of any colour
     elif contradiction := check_pixel_size(view, thumbnail):
         doubts["wrong_mpp"] = contradiction
+    elif _lacks_haematoxylin(view.normalisation, tissue, detail):
+        doubts["faded"] = "it has strong eosin but too little haematoxylin to show its nuclei"
     faults = {"blur": _blur(tissue, detail) & ~ink, "ink": ink}
     under = _tissue_under(ink, stain, detail)
     # Ink fills a cell as tissue does, so the rim of the mask must not reach into it.
@@ -110,7 +125,7 @@ def _blur(tissue: Mask, detail: Detail) -> Mask:
         return np.zeros_like(tissue)
     votes = _vote(focus, NEAR)
     votes = np.where(np.abs(votes) < 0.15, _vote(focus, FAR), votes)
-    return dilated(opened(votes < -0.02, 2), RIM) & near
+    return dilated(opened(votes < -0.02, 2), RIM + 1) & near
 
 
 def _why_not_he(tissue: Mask, ink: Mask, detail: Detail) -> str | None:
@@ -122,6 +137,14 @@ def _why_not_he(tissue: Mask, ink: Mask, detail: Detail) -> str | None:
     if (solid & ~tissue).sum() > max(LEAST_FOREIGN, (solid & tissue).sum()):
         return "most of it has the colour of neither stain"
     return None
+
+
+def _lacks_haematoxylin(normalisation: Normalisation, tissue: Mask, detail: Detail) -> bool:
+    """Smooth stroma has no nuclei to show, and blood on glass is too little to judge by."""
+    haematoxylin, eosin, _ = normalisation.stain_gains
+    textured = tissue & (detail.focus > 0) & (detail.cover == FULL)
+    enough = textured.sum() > max(4 * LEAST_FOREIGN, tissue.sum() / 2)
+    return bool(haematoxylin > MOST_GAIN and eosin < 1 and enough)
 
 
 def _vote(focus: NDArray[np.int8], window: int) -> NDArray[np.float32]:

@@ -180,8 +180,8 @@ def survey(input: Input, scanned: View, models: Sequence[Model | None]) -> Surve
         [shapely.Polygon(), *(own.shape for own in drawn if own.is_ignored)]
     )
     view = normalise(scanned, thumbnail)
-    seen = configs[0].seen(view) if configs else view
-    quality = assess(view, seen, thumbnail, _scope(annotations, view))
+    is_old = any(config.normalisation == "none" for config in configs[:1])
+    quality = assess(view, thumbnail, _scope(annotations, view), is_old)
     if all(config.normalisation == "none" for config in configs):
         view = scanned
     return Survey(input, view, thumbnail, quality, annotations, ignored)

@@ -103,10 +103,13 @@ def fill_tissue(stain: Mask, fullness: NDArray[np.uint8]) -> Mask:
         edges = np.concatenate([gaps[0], gaps[-1], gaps[:, 0], gaps[:, -1]])
         cut = np.bincount(edges, minlength=count + 1)  # by the picture's edge
         # Fat is mostly empty up to its edge, and its walls may be broken or leave the picture.
-        beside = dilated(gaps, 3)[band]
-        rims = np.bincount(beside, minlength=count + 1)
-        held = np.bincount(beside, fullness[rows][band], count + 1) / FULL
-        is_fat = (held < FAT_FULLNESS * rims) & (rims > 1.5 * cut) & (areas < LARGEST_FAT_UM2)
+        shore = dilated(band, 1) & ~band
+        full, near = (
+            ndimage.uniform_filter(x, 7, np.float32)[shore]
+            for x in (fullness[rows] * band, band * np.uint8(FULL))
+        )
+        rims, held = (np.bincount(gaps[shore], own, count + 1) for own in (None, full / near))
+        is_fat = (held < FAT_FULLNESS * rims) & (rims > 0.6 * cut) & (areas < LARGEST_FAT_UM2)
         band |= (is_fat | ((cut == 0) & (areas < LARGEST_HOLE_UM2)))[gaps]
     return mask
 

@@ -206,10 +206,11 @@ def _load_sets(recipe: Recipe) -> tuple[Sets, Sets]:
 
 
 def _check(example: Example) -> None:
-    """Labelled nuclei teach even where they are blurred, but not at a wrong size or stain."""
+    """Labelled nuclei teach even when blurred or faded, but not at a wrong size or stain."""
     with open_slide(example.image) as slide:
         surveyed = survey(Input(example.image), View(slide, example.pixel_size, 1), [])
-    refuse(example.image, next(iter(surveyed.quality.doubts.values()), None))
+    doubts = surveyed.quality.doubts
+    refuse(example.image, doubts.get("not_he") or doubts.get("wrong_mpp"))
 
 
 def _settle(

@@ -112,14 +112,14 @@ def test_subtype_skips_too(cohort, crowding, out):
 
 
 def test_a_fault_of_any_kind_fails_only_its_slide(cohort, model, monkeypatch):
-    find_tissue = survey.find_tissue
+    read_overview = survey.read_overview
 
-    def failing(view, overview):
+    def failing(view):
         if view.slide.path.name == "a.tif":
             raise MemoryError
-        return find_tissue(view, overview)
+        return read_overview(view)
 
-    monkeypatch.setattr(survey, "find_tissue", failing)
+    monkeypatch.setattr(survey, "read_overview", failing)
     reports = pathcli.detect_to_files("in", model=model)
     assert [r["status"] for r in reports] == ["failed", "ok", "ok"] and "Memory" in reports[0][
         "error"

@@ -246,26 +246,21 @@ def study():
     return {path: path.read_bytes() for path in Path().glob("*/*.geojson")}
 
 
-@pytest.mark.parametrize("force", [False, True])
-def test_a_folder_of_0_3_0_is_taken_up_whole(study, tiny, force):
+@pytest.mark.parametrize("again", [False, True])
+def test_a_folder_of_0_3_0_is_taken_up_whole(study, tiny, again):
     mine = ["count_x", "per_mm2_x", "p_value", "threshold", "command"]
     tables = [Path("results", name) for name in ("summary.csv", "regions.csv")]
     for path in tables:
         add_columns(path, mine)
     before = [pd.read_csv(path, dtype=str).drop(columns=["input_path", "cells"]) for path in tables]
-    model = replace(tiny, name="model")
-    reports = pathcli.detect_to_files(
-        "slides/b.tif", "results", roi="rois", model=model, force=force
-    )
-    reports += pathcli.classify_to_files(
-        "slides/a.tif", "cells.csv", "results", model=model, force=force
-    )
-    assert [report.get("skipped", False) for report in reports] == [not force] * 2
+    model, slide = replace(tiny, name="model"), "slides/b.tif" if again else "lost.svs"
+    pathcli.detect_to_files(slide, "results", roi="rois", model=model)
+    if again:
+        pathcli.classify_to_files("slides/a.tif", "cells.csv", "results", model=model)
     for path, old in zip(tables, before, strict=True):
-        new = pd.read_csv(path, dtype=str).sort_values(mine[0], ignore_index=True)
-        pd.testing.assert_frame_equal(new[old.columns], old)
-        assert new["pathcli_command"][0] == "detect"
-    # If the nuclei ever differ, SAME_RESULTS_SINCE must rise.
+        new = pd.read_csv(path, dtype=str).dropna(subset=mine[0])
+        pd.testing.assert_frame_equal(new.sort_values(mine[0], ignore_index=True)[old.columns], old)
+        assert "detect" in new["pathcli_command"].tolist()
     for path, data in study.items():
         found, stored = (
             pd.json_normalize(json.loads(text)["features"]).drop(columns="geometry.coordinates")

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from drawing import draw_tissue
+from drawing import draw_tissue, surveyed
 from PIL import Image, ImageDraw
 
 from pathcli import InputError, UsageError
@@ -14,7 +14,10 @@ from pathcli.slides.sample import sample_field, write_pyramid
 from pathcli.slides.tiles import Grid
 from pathcli.slides.view import Box, View
 from pathcli.survey.normalisation import normalise
-from pathcli.survey.tissue import find_tissue
+
+
+def find_tissue(view):
+    return surveyed(view).area
 
 
 def view_of(pixels, mpp=(0.5, 0.5), name="image.bmp", **options):

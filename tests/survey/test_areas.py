@@ -120,3 +120,67 @@ def test_fat_beside_dark_tissue_is_analysed(model):
     found = detect(image.filter(ImageFilter.GaussianBlur(0.6)), model)
     assert agreement(found[found["x"] > 560], pd.DataFrame({"x": walls, "y": 170})) > 0.85
     assert found.attrs["tissue_mm2"] > (512 * 512 + 600 * 450) / 4e6 * 0.95
+
+
+LEFT, RIGHT = shapely.box(0, 0, 208, 300), shapely.box(208, 0, 400, 300)
+
+
+def classed(name):
+    return {"classification": {"name": name}}
+
+
+@pytest.mark.parametrize(
+    ("features", "source"),
+    [
+        ([(LEFT | RIGHT, classed("Region*")), (RIGHT, classed("Ignore*"))], "roi"),
+        ([(RIGHT, classed("Tumor: Ignore*"))], "mask"),
+        (
+            [(s, {"objectType": "tmaCore", "isMissing": s is RIGHT}) for s in (LEFT, RIGHT)],
+            "roi",
+        ),
+    ],
+)
+def test_ignored_areas_and_missing_cores_are_taken_out(model, features, source):
+    Path("roi.json").write_text(collection(*features))
+    found = detect(PIXELS, model, roi="roi.json")
+    assert agreement(found, DRAWN[DRAWN["x"] < 208]) == 1 and found.attrs["area_source"] == source
+    assert found.attrs["tissue_mm2"] == pytest.approx(LEFT.area / 4e6, rel=0.01)
+    assert len(found.attrs.get("regions", ())) == (source == "roi")
+
+
+@pytest.mark.parametrize(
+    ("names", "counted"),
+    [
+        (("Tumor", "Tumor with necrosis"), [True, True]),
+        (("Carcinoma", "Non-tumor"), [True, False]),
+        (("Tumor: Positive", "Stroma"), [True, False]),
+        (("", "Necrosis"), [True, False]),
+        (("My own", "My own"), [True, True]),
+        (("Tumor", "Tumor stroma"), None),
+        (("Abnormal", "Stroma"), None),
+    ],
+)
+def test_subtype_goes_by_whole_class_names_or_asks(crowding, slide, names, counted):
+    boxes = shapely.box(0, 0, 75, 120), shapely.box(75, 0, 150, 120)
+    Path("roi.json").write_text(collection(*zip(boxes, map(classed, names), strict=True)))
+    (report,) = pathcli.subtype_to_files(slide, roi="roi.json", model=crowding.model)
+    if counted:
+        assert [region["in_slide_call"] for region in report["regions"]] == counted
+    else:
+        assert "Classify its annotations as Tumor" in report["error"]
+
+
+@pytest.mark.parametrize(
+    "region",
+    [
+        shapely.box(0, 60, 60, 120),
+        shapely.box(70, 0, 110, 30) | shapely.box(70, 30.5, 90, 50),
+    ],
+)
+def test_a_region_never_becomes_a_nucleus(cli, slide, region):
+    points = shapely.points([(80, 13), (80, 40), (100, 13), (130, 90), (130, 60)])
+    cells = [(point, {"objectType": "detection"}) for point in points]
+    Path("cells.json").write_text(collection((region, classed("Fold")), *cells))
+    report = json.loads(cli("classify", slide, "--cells", "cells.json", "--json").out)
+    first, *rest = json.loads(Path(report["output"]).read_text())["features"]
+    assert report["nuclei"] == len(rest) == 5 and first["properties"]["classification"] == "Fold"
