@@ -7,9 +7,9 @@ import argparse
 import math
 import tempfile
 from contextlib import contextmanager
+from itertools import cycle, product
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from PIL import Image
 
@@ -24,6 +24,7 @@ from pathcli.survey.tissue import read_overview
 SETS = {"brca-m2c": 0.5, "consep-40x": 0.25, "monuseg": 0.25, "ocelot": 0.5}
 CHECKED_TOO = {"consep-20x": 0.5, "crchisto": 0.5, "ocelot-areas": 0.995}
 SHOWN_AT = {"40x": 0.25, "20x": 0.5, "10x": 1.0}
+RECORDED = {"true": 1, "half": 0.5, "twice": 2}
 FIELD_UM = 500
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -57,10 +58,14 @@ def is_refused(image, recorded):
     return False
 
 
-def mosaic(image, mpp):
-    """Of one image's mirror images: on a slide, one patient's cells do not offset another's."""
-    missing = [(0, max(0, math.ceil(FIELD_UM / mpp) - side)) for side in image.size[::-1]]
-    return Image.fromarray(np.pad(image, [*missing, (0, 0)], "symmetric"))
+def mosaic(paths, mpp):
+    """A field of 0.25 mm², filled with the images in turn."""
+    pictures = cycle(Image.open(path).convert("RGB") for path in paths)
+    side, step = math.ceil(FIELD_UM / mpp), min(Image.open(paths[0]).size)
+    field = Image.new("RGB", (side, side), "white")
+    for corner in product(range(0, side, step), repeat=2):
+        field.paste(next(pictures), corner)
+    return field
 
 
 images = [
@@ -76,10 +81,13 @@ for name in ("prcc-fields", "glas"):
 rows, checks = [], []
 for name, path, own in images:
     image = Image.open(path).convert("RGB")
-    checks.append(("true, as it is", f"{own:.2f}", is_refused(image, own)))
-    for recorded, factor in {"true": 1, "half": 0.5, "twice": 2}.items():
+    alike = [other for kind, other, mpp in images if (kind, mpp) == (name, own)]
+    start, fields = alike.index(path), {"as it is": image}
+    is_large = image.width * image.height * own**2 >= FIELD_UM**2
+    fields["0.25 mm² or more"] = image if is_large else mosaic(alike[start:] + alike[:start], own)
+    for (kind, field), (recorded, factor) in product(fields.items(), RECORDED.items()):
         if FINEST_MPP <= own * factor <= COARSEST_MPP:  # any other is refused unseen
-            checks.append((recorded, f"{own:.2f}", is_refused(mosaic(image, own), own * factor)))
+            checks.append((kind, recorded, f"{own:.2f}", is_refused(field, own * factor)))
     if name not in (*SETS, "prcc-fields"):
         continue
     if own > 0.7:
@@ -93,5 +101,5 @@ for name, path, own in images:
 table = pd.DataFrame(rows, columns=["shown at", "set", "outcome"])
 print(pd.crosstab([table["shown at"], table["set"]], table["outcome"]), end="\n\n")
 print(pd.crosstab(table["shown at"], table["outcome"]), end="\n\n")
-table = pd.DataFrame(checks, columns=["recorded", "µm/px", "refused"])
-print(table.groupby(["recorded", "µm/px"])["refused"].agg(refused="sum", of="size"))
+table = pd.DataFrame(checks, columns=["field", "recorded", "µm/px", "refused"])
+print(table.groupby(["field", "recorded", "µm/px"])["refused"].agg(refused="sum", of="size"))

@@ -26,7 +26,7 @@ def on_glass(image: Image.Image) -> Image.Image:
 def is_ycbcr(samples: NDArray[np.uint8], tagged: bool) -> bool:
     """Converters get the tag wrong both ways. Read rightly, (N, 3) samples are less gaudy."""
 
-    def gaudiness(chroma: NDArray[np.float64]) -> float:
+    def gaudiness(chroma: NDArray[np.floating]) -> float:
         """The tint counts for little, since it is all that tells for bare glass alone."""
         return float((chroma.var(axis=0) + chroma.mean(axis=0) ** 2 / 32).sum())
 

@@ -124,7 +124,7 @@ class TiffSlide(Slide):
             theirs = samples[:COMPARED_PX, :COMPARED_PX, :3].mean(axis=2)
             x, y, width, height = (round(n * factor) for n in (left, top, *theirs.shape[::-1]))
             shrunk = self.read((x, y), 0, (width, height)).resize(theirs.shape[::-1])
-            ours = np.mean(shrunk, axis=2)
+            ours = np.asarray(shrunk).mean(axis=2)
             pairs.append([(own - own.mean()).ravel() for own in (ours, theirs)])
         if not pairs:
             return False

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import tifffile
 from tifffile import TiffFile, TiffPage, TiffPageSeries
 
-from pathcli.slides.pixel_size import COARSEST_MPP
+from pathcli.slides.pixel_size import AGREEMENT, COARSEST_MPP
 from pathcli.slides.slide import Pair
 
 # By OME's names, ImageJ's, and the numbers of the ResolutionUnit tag.
@@ -113,7 +113,8 @@ class Layout:
         return float(found[1].replace(",", ".")) if found else None
 
     def _is_level(self, other: TiffPageSeries) -> bool:
-        return self._tiff.is_svs or other.keyframe.is_reduced or other.keyframe.is_subifd
+        is_aperios = self._tiff.is_svs and other in self._series.levels
+        return is_aperios or other.keyframe.is_reduced or other.keyframe.is_subifd
 
     def _may_be_scene(self, other: TiffPageSeries) -> bool:
         """Labels and macros have such names, or coarse pixels, or few."""
@@ -121,7 +122,10 @@ class Layout:
         if self._is_level(other) or re.search(NOT_SCENES, other.name.lower()):
             return False
         if self._own.mpp and (mpp := self._described.get(size, Described()).mpp):
-            return mpp[0] <= max(COARSEST_MPP, self._own.mpp[0])
+            shrink = mpp[0] / self._own.mpp[0]
+            spans_it = math.isclose(size[0] * shrink, self.size[0], rel_tol=AGREEMENT)
+            is_padded_level = shrink > 1.5 and spans_it
+            return mpp[0] <= max(COARSEST_MPP, self._own.mpp[0]) and not is_padded_level
         return math.prod(size) > math.prod(self.size) / 10
 
     def _downsample(self, other: TiffPageSeries) -> float:

@@ -29,10 +29,10 @@ MOST_PLACES, FIRST_CROPS, CHECKED_CROPS = 2000, 12, 24
 USUAL_WHITE = 235
 PLAUSIBLE_OCTAVES = 0.3  # a first reading this near ends the check
 # The errors that are refused. The second goes by the recorded size, since 10x reads too fine.
-FINER_OCTAVES, COARSER_OCTAVES = 0.72, ((0.25, 0.5), (0.7, 0.5))
+FINER_OCTAVES, COARSER_OCTAVES = 0.72, ((0.25, 0.5), (0.65, 0.5))
 SLACK_OCTAVES = 0.15  # by which one of the two scales may fall short
 CHECKED_SPREAD_OCTAVES, SCALES_APART_OCTAVES = 0.35, 0.6
-BLURRED_MPP = 0.3  # what still reads finer than this at the coarser scale is blur or ink
+BLURRED_MPP = 0.33  # what still reads finer than this at the coarser scale is blur or ink
 
 
 def estimate_pixel_size(slide: Slide) -> PixelSize:
@@ -120,7 +120,7 @@ def _sample(view: View, overview: NDArray[np.uint8]) -> tuple[Points, NDArray[np
     white = np.percentile(few[:: 1 + len(few) // 256], BRIGHTEST, axis=(0, 1)).clip(DIMMEST_WHITE)
     cells = np.argwhere(stained(few, 255 / white))[:, ::-1]
     cells = cells[:: 1 + len(cells) // MOST_PLACES]
-    return cells * np.divide(view.slide.size, few.shape[1::-1]), white
+    return cells.astype(float) * np.divide(view.slide.size, few.shape[1::-1]), white
 
 
 def _crops(view: View, tissue: Points, most: int) -> NDArray[np.uint8]:

@@ -270,7 +270,7 @@ REFUSED = [
     ("scenes.ome.tif", two_scenes(PIXELS[:20]), "2 scenes"),
     ("half.ome.tif", two_scenes(sample_field()[:135, :150]), "2 scenes"),
     ("half.tif", two_scenes(sample_field()[:135, :150]), "2 scenes"),
-    ("coarser.ome.tif", two_scenes(PIXELS[:99], 0.69), "2 scenes"),
+    ("coarser.ome.tif", two_scenes(PIXELS[:99, :99], 0.69), "2 scenes"),
     ("no-tiles.tif", without_tiles(tiff), "no pixels"),
     ("no-offsets.tif", without_tiles(tiff, "TileOffsets"), "no pixels"),
     ("no-tiles.svs", without_tiles(aperio), "no pixels"),
@@ -387,6 +387,7 @@ def test_a_page_of_half_the_size_is_not_taken_for_a_level():
 
 def test_a_flattened_ome_pyramid_and_its_label_are_no_scenes():
     levels = [(PIXELS[::n, ::n], 0.5, f"level {n}") for n in (1, 2, 8, 16)]
+    levels.append((np.pad(PIXELS[::2, ::2], ((0, 9), (0, 9), (0, 0))), 1, "padded"))
     others = [(PIXELS[:99], 20, ""), (sample_field()[:135, :150], 0.5, "label image")]
     with tifffile.TiffWriter("a.ome.tif") as file:
         for pixels, mpp, name in levels + others:
