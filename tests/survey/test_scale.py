@@ -81,7 +81,8 @@ def test_an_overview_is_refused(real_data):
 def check(path):
     with open_slide(Path(path)) as slide:
         view = View(slide, recorded_size(slide, None), 0.5)
-        pixel_size.check_pixel_size(view, read_overview(view))
+        if message := pixel_size.check_pixel_size(view, read_overview(view)):
+            raise pathcli.InputError(message)
 
 
 @pytest.mark.parametrize("recorded", [0.25, 1.0])
