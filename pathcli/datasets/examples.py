@@ -40,7 +40,8 @@ def load_examples(source: Source, layout: Layout, split: str) -> list[Example]:
     for image, labels in layout.split(split):
         with open_slide(image) as slide:
             mpp = source.mpp or listed.get(image.name) or layout.mpp
-            scale, size = pixel_size(slide, mpp, in_batch=True), slide.size
+            for_all = mpp != listed.get(image.name)  # a size given for this very image is believed
+            scale, size = pixel_size(slide, mpp, in_batch=for_all), slide.size
             slide.check_upright(labels)
         nuclei = read_for_image(labels, size, scale, source)
         if nuclei.attrs.get("region_px2", np.inf) < 0.8 * size[0] * size[1]:

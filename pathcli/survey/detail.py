@@ -76,8 +76,9 @@ def _read(overview: View, box: Box) -> Image.Image:
     start, end = (np.reshape(box, (2, 2)) * overview.scale / downsample).astype(int)
     (x, y), (width, height) = (start * downsample).round().astype(int), (end - start).clip(1)
     image = slide.read((int(x), int(y)), level, (int(width), int(height)))
-    if mpp * downsample > DETAIL_MPP / LEEWAY:
-        return image
+    shrink = round(DETAIL_MPP / (mpp * downsample))
+    if 1 / LEEWAY < shrink * mpp * downsample / DETAIL_MPP < LEEWAY:
+        return image.reduce(shrink)
     size = [round(side * overview.mpp / DETAIL_MPP) for side in box.size]
     return image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
 

@@ -88,12 +88,12 @@ class Survey:
     @property
     def refusal(self) -> str | None:
         """Why the checks would give no result at all."""
-        if self.quality.doubts:
-            return next(iter(self.quality.doubts.values()))
-        if sum(self._shares.values()) > 1 - LEAST_USABLE:
+        doubts = self.quality.doubts
+        # Blur and ink also mislead the other checks, so they are named before those.
+        if "not_he" not in doubts and sum(self._shares.values()) > 1 - LEAST_USABLE:
             causes = (REASONS[reason] for reason, share in self._shares.items() if share > 0.1)
             return f"almost all of its tissue is {' or '.join(causes)}"
-        return None
+        return next(iter(doubts.values()), None)
 
     def report(self) -> dict[str, Any]:
         scope = _scope(self.annotations, self.view)
@@ -191,7 +191,12 @@ def survey(input: Input, scanned: View, models: Sequence[Model | None]) -> Surve
 def open_survey(input: Input, models: Sequence[Model | None], journal: Journal) -> Iterator[Survey]:
     assert models[0]
     with open_slide(input.slide) as slide:
-        size = pixel_size(slide, input.mpp, in_batch=input.in_batch, estimate=estimate_pixel_size)
+        size = pixel_size(
+            slide,
+            input.mpp,
+            in_batch=input.in_batch and not input.unchecked,
+            estimate=estimate_pixel_size,
+        )
         surveyed = survey(input, View(slide, size, models[0].config.mpp, journal), models)
         refuse(input.slide, None if input.unchecked else surveyed.refusal)
         yield surveyed
