@@ -161,6 +161,7 @@ def read_labels(path):
     nuclei, cells = read_nuclei(path), read_cells(path, (0.5, 0.5))
     assert np.isfinite(nuclei[["x", "y"]].to_numpy()).all() and len(nuclei) == len(cells.points)
     typed = make_table(cells.points, np.ones(len(nuclei)), np.ones((len(nuclei), 1)), ["n"])
+    typed["excluded"] = ""
     for out in ("out.csv", "out.geojson", "out.parquet"):
         write_result(Path(out), TypedCells({}, [typed], {"n": (1, 2, 3)}, cells))
     assert len(pd.read_parquet("out.parquet")) == len(nuclei) <= len(open_in_qupath("out.geojson"))

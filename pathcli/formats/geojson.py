@@ -160,7 +160,7 @@ def _describe(chunk: Sequence[tuple[int, Feature]], outlines: bool) -> dict[str,
         "y": y,
         "class": classes,
         "usable": shapely.get_dimensions(shapes) != 1,  # a line is a ruler or an arrow
-        "found": np.isin(kinds, ["detection", "cell"]) & ~part,
+        "found": np.isin(kinds, ["detection", "cell"]),
         "area": areas,
         "number": np.array(numbers, int),
         "part": part,
@@ -183,5 +183,6 @@ def _hold_nuclei(table: pd.DataFrame, points: Points) -> NDArray[np.bool_]:
         tree = shapely.STRtree(shapely.points(points))
         holders, held = tree.query(table[OUTLINE].to_numpy()[drawn], "covers")
         holding[drawn] = np.bincount(holders, minlength=len(drawn)) > 3
-        holding[drawn[holders[table["found"].to_numpy()[held]]]] = True
+        found, part = (table[name].to_numpy() for name in ("found", "part"))
+        holding[drawn[holders[found[held] & ~(part[held] & part[drawn[holders]])]]] = True
     return holding

@@ -23,6 +23,7 @@ SAMPLES = 4  # of colour, along each side of a cell
 # the least ratios of their energies, at 1, 2 and 4 µm. A model loses a tenth of its F_d there: at a
 # blur of about 1.5 µm, or of 0.9 µm if it is from before normalisation and training on blur.
 LEAST_SHARPNESS, OLD_LEAST_SHARPNESS = (0.11, 0.27, 0.22), (0.17, 0.27, 0.22)
+BLACK_FILL = 16  # what is darker was never scanned, and counts as glass
 LEAST_RED_ENERGY = 0.25  # against that of green
 LEAST_ENERGY = 3.0  # in squared grey levels; a plainer place says nothing of its focus
 # Degrees of redness: the most red and least blue density, against green. The last has no gaps.
@@ -88,7 +89,8 @@ def _describe(
 ) -> Detail:
     samples = np.asarray(image.resize(np.multiply(cells, SAMPLES).tolist(), Image.Resampling.BOX))
     tables = np.log(np.add(white, 1)[:, None] / np.arange(1, 257)).astype(np.float32)
-    densities = [table.take(samples[..., n]) for n, table in enumerate(tables)]
+    lit = (samples[..., 0] | samples[..., 1] | samples[..., 2]) >= BLACK_FILL
+    densities = [table.take(samples[..., n]) * lit for n, table in enumerate(tables)]
 
     # Light gets between the cells of any tissue, so what tints the brightest spots lies over it.
     red, green, blue = (-dilated(-_by_cell(np.minimum, own), 1) for own in densities)
@@ -103,7 +105,7 @@ def _describe(
     red, green, blue = densities
     brown = (red + green + blue > 0.5) & (blue > 1.1 * green) & (blue > 1.3 * red)
     pink = (green > 0.05) & (green > 1.4 * red) & (green > 1.15 * blue)
-    counts = (_by_cell(np.add, own.view(np.uint8)) for own in (green > 0.08, brown, pink))
+    counts = (_by_cell(np.add, own.view(np.uint8)) for own in (green > 0.05, brown, pink))
     light = (np.exp(-veil) * (white[1] / 255)).clip(0.25)
     focus = _focus(image, cells, limits, LEAST_ENERGY * light**2)
     return Detail(focus, veiled, inky, redness, *counts)

@@ -22,7 +22,7 @@ from pathcli.survey.detail import (
 )
 from pathcli.survey.morphology import Mask, bands_of, closed, dilated, eroded, opened
 from pathcli.survey.pixel_size import check_pixel_size
-from pathcli.survey.tissue import FULL, MASK_MPP, Tissue, fill_tissue, find_stain
+from pathcli.survey.tissue import FULL, MASK_MPP, Tissue, fill_tissue, find_stain, stained
 
 # All lengths are in cells of the overview.
 RIM = 2  # by which a place is widened, since its edge looks like its good neighbours
@@ -45,9 +45,12 @@ def assess(view: View, thumbnail: NDArray[np.uint8], scope: Any, is_old: bool) -
     """`view` is normalised, and only `scope` is looked at closely. `is_old` is of the model."""
     assert view.normalisation
     overview, white = view.at(MASK_MPP), np.array(view.normalisation.white)
-    if white.min() < STRONGEST_CAST * white.max():  # ink covers all of it
-        white[:] = white.max()
     stain = find_stain(view, thumbnail)
+    # What is brightest may be no glass: gapless tissue, or ink over all of it.
+    if is_tissue := _white_is_tissue(white, stain, thumbnail):
+        stain = stained(thumbnail)
+    if is_tissue or white.min() < STRONGEST_CAST * white.max():
+        white[:] = white.max()
     wanted = stain.copy()
     for channel, level in enumerate(white):
         wanted |= thumbnail[..., channel] < 0.85 * level
@@ -76,6 +79,14 @@ def assess(view: View, thumbnail: NDArray[np.uint8], scope: Any, is_old: bool) -
         {reason: shape_of(cells, overview.scale) for reason, cells in faults.items()},
         doubts,
     )
+
+
+def _white_is_tissue(white: NDArray[np.float64], stain: Mask, thumbnail: NDArray[np.uint8]) -> bool:
+    """Glass under a pink lamp is pink too, but stretches far from any nucleus."""
+    if not stained(white.astype(np.uint8)[None, None]).all():
+        return False
+    pink = stained(thumbnail)
+    return bool((pink & ~dilated(stain, 6)).sum() < 0.05 * pink.sum())
 
 
 def _ink(detail: Detail) -> Mask:

@@ -45,7 +45,7 @@ def test_a_csv_keeps_its_fields_as_typed(cli, slide, points):
     assert cli("classify", slide, "--cells", "cells.csv", "--out", "a.csv").status == 0
     table = pd.read_csv("a.csv", dtype=str)
     kept = ["ID", "input_class", "Area", "shift", "note", "input_score"]
-    assert list(table) == TYPED + kept
+    assert list(table) == [*TYPED, *kept, "excluded"]
     assert table[kept].iloc[1].tolist() == ["001", "old", "1.50", "-2", "'=A1", "0.1"]
     assert (table[["x", "y"]].astype(float).to_numpy() == points).all()
     cli("classify", slide, "--cells", "a.csv", "--out", "b.parquet")

@@ -73,11 +73,11 @@ def test_batches_shrink_to_fit_and_give_the_same_nuclei(model, monkeypatch):
     single = pathcli.detect("image.png", model=model, mpp=0.5)
     sizes, predict = [], type(model).predict
 
-    def short_of_memory(model, images, given):
+    def short_of_memory(model, images, *rest):
         sizes.append(len(images))
         if len(images) > 3:
             raise torch.OutOfMemoryError
-        return predict(model, images, given)
+        return predict(model, images, *rest)
 
     monkeypatch.setattr(engine, "CPU_BATCH", 6)
     monkeypatch.setattr(type(model), "predict", short_of_memory)
@@ -116,6 +116,7 @@ def test_the_command_writes_what_it_reports(cli, slide):
         json.loads(Path("out/cells.run.json").read_text())["model_sha256"] == report["model_sha256"]
     )
     assert sorted(p.name for p in Path("out").iterdir()) == [
+        "areas",
         "cells.geojson",
         "cells.preview.png",
         "cells.run.json",

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import shapely
 from drawing import draw_tissue, surveyed
 from PIL import Image, ImageDraw
 
@@ -13,6 +14,7 @@ from pathcli.slides.pixel_size import PixelSize, pixel_size
 from pathcli.slides.sample import sample_field, write_pyramid
 from pathcli.slides.tiles import Grid
 from pathcli.slides.view import Box, View
+from pathcli.survey.area import Area
 from pathcli.survey.normalisation import normalise
 
 
@@ -127,8 +129,9 @@ def test_greyscale_and_fluorescence_are_refused():
 @pytest.mark.parametrize("size", [(1, 1), (544, 545), (1700, 900)])
 def test_cores_cover_the_tissue_once(size):
     view = view_of(Image.new("RGB", size, (220, 150, 200)))
+    everywhere = Area(shapely.box(0, 0, *size), view)
     covered = np.zeros(size[::-1], int)
-    for tile in Grid(view, 96, 16).touching(find_tissue(view)):
+    for tile in Grid(view, 96, 16).touching(everywhere):
         covered[tile.core.top : tile.core.bottom, tile.core.left : tile.core.right] += 1
         assert not np.remainder(tile.box.size, 96).any()
         assert (np.subtract(tile.core, tile.box) * (1, 1, -1, -1) >= 16).all()

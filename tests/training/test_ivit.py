@@ -212,7 +212,7 @@ def test_regions_without_tumour_name_the_setting():
     for path in data.glob("*sparse*"):
         Image.fromarray(draw_tissue(5, 5)[0]).resize((99, 99)).save(path)
     with pytest.raises(pathcli.InputError, match="keep"):
-        pathcli.train("ivit", data, out="m")
+        pathcli.train("ivit", data, out="m", unchecked=True)
 
 
 def test_folders_give_classes_patients_and_splits():

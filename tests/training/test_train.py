@@ -17,7 +17,13 @@ from pathcli.nets.ivit import IViTConfig
 from pathcli.nets.micronet import MicroNetConfig
 from pathcli.nets.pgt.config import PGTConfig
 from pathcli.training import loop
-from pathcli.training.recipe import IViTRecipe, MicroNetRecipe, PGTRecipe, make_recipe
+from pathcli.training.recipe import (
+    IViTRecipe,
+    MicroNetRecipe,
+    PGTRecipe,
+    PixelSizeRecipe,
+    make_recipe,
+)
 
 TINY = """
 backbone = ""
@@ -152,6 +158,9 @@ def test_a_wrong_recipe_stops_before_training(data, recipe, cause):
 
 @pytest.mark.parametrize("path", sorted((Path(__file__).parents[2] / "recipes").glob("*.toml")))
 def test_the_committed_recipes_are_valid(path):
+    if path.stem == "pixel-size":
+        assert make_recipe(PixelSizeRecipe, path, {}, None).data
+        return
     kind = {"pgt": PGTRecipe, "micronet": MicroNetRecipe, "ivit": IViTRecipe}[
         path.stem.split("-")[0]
     ]
