@@ -35,6 +35,7 @@ class Detail(NamedTuple):
     """A value for each cell of the overview."""
 
     focus: NDArray[np.int8]  # 1 sharp, -1 blurred, 0 too plain to tell
+    marked: Mask  # it holds something, however faint
     veiled: Mask  # even its brightest spots are blue, green or black
     inky: Mask  # as a whole it is blue, green or black, as neither stain is
     redness: NDArray[np.uint8]
@@ -53,7 +54,7 @@ def inspect(
         if wanted[box.rows_and_columns].any()
         and within.intersects(shapely.box(*box * np.tile(overview.scale, 2)))
     ]
-    kinds = (np.int8, bool, bool, np.uint8, np.uint8, np.uint8, np.uint8)
+    kinds = (np.int8, bool, bool, bool, np.uint8, np.uint8, np.uint8, np.uint8)
     maps: list[Any] = [np.zeros(wanted.shape, kind) for kind in kinds]
 
     def describe(box: Box) -> Arrays:
@@ -105,10 +106,12 @@ def _describe(
     red, green, blue = densities
     brown = (red + green + blue > 0.5) & (blue > 1.1 * green) & (blue > 1.3 * red)
     pink = (green > 0.05) & (green > 1.4 * red) & (green > 1.15 * blue)
+    darkest = _by_cell(np.maximum, green)
+    marked = (darkest > 0.08) | (darkest - _by_cell(np.minimum, green) > 0.025)
     counts = (_by_cell(np.add, own.view(np.uint8)) for own in (green > 0.05, brown, pink))
     light = (np.exp(-veil) * (white[1] / 255)).clip(0.25)
     focus = _focus(image, cells, limits, LEAST_ENERGY * light**2)
-    return Detail(focus, veiled, inky, redness, *counts)
+    return Detail(focus, marked, veiled, inky, redness, *counts)
 
 
 def _by_cell(combine: np.ufunc, samples: NDArray[Any]) -> NDArray[Any]:

@@ -59,7 +59,7 @@ def assess(view: View, thumbnail: NDArray[np.uint8], scope: Any, is_old: bool) -
     limits = OLD_LEAST_SHARPNESS if is_old else LEAST_SHARPNESS
     detail = inspect(overview, dilated(wanted, RIM), near, white.tolist(), limits)
 
-    stain |= (detail.pink > 1) & (detail.pink < FULL // 2)  # walls too thin for the overview
+    stain &= detail.marked  # a coarse JPEG level bleeds colour onto the glass
     ink = _ink(detail)
     tissue = fill_tissue(stain & ~ink, np.where(ink, FULL, detail.cover)) & ~ink
     doubts = {}
