@@ -19,6 +19,8 @@ class Area:
     """Its shape is a shapely geometry, in slide pixels."""
 
     def __init__(self, shape: Any, view: View, tissue: Tissue | None = None) -> None:
+        if shape.geom_type == "GeometryCollection":  # shapes that touch also meet in lines
+            shape = shape.buffer(0)
         shapely.prepare(shape)
         self.shape, self._tissue = shape, tissue
         area_px2 = tissue.area_within(shape) if tissue else shape.area

@@ -19,6 +19,7 @@ DETAIL_MPP = 1.0  # shows the blur that matters, and a 40x slide has such a leve
 LEEWAY = 1.15  # a level this near is used as it is, since resampling would blur it
 BLOCK_CELLS = 64
 SAMPLES = 4  # of colour, along each side of a cell
+FULL = SAMPLES**2
 # Blur takes more from fine detail than from that twice as coarse, whatever the tissue. These are
 # the least ratios of their energies, at 1, 2 and 4 µm. A model loses a tenth of its F_d there: at a
 # blur of about 1.5 µm, or of 0.9 µm if it is from before normalisation and training on blur.
@@ -98,7 +99,7 @@ def _describe(
     cool = (red > 0.95 * green) | ((red > 0.75 * green) & (blue < 0.4 * red))
     veiled, veil = (cool & (red > 0.25)) | (red > 1.05), green
 
-    red, green, blue = (_by_cell(np.add, own) / SAMPLES**2 for own in densities)
+    red, green, blue = (_by_cell(np.add, own) / FULL for own in densities)
     inky = ((red > 0.25) & (red > 1.25 * green)) | ((red > 1.2) & (red > 0.88 * green))
     hues = [(red < most * green) & (blue > least * green) & (green > 0.15) for most, least in REDS]
     redness: Any = np.sum([*hues, hues[-1] & (veil > 1.1)], axis=0, dtype=np.uint8)

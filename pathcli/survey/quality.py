@@ -11,24 +11,20 @@ from pathcli.slides.normalisation import Normalisation
 from pathcli.slides.view import View
 from pathcli.survey.area import shape_of
 from pathcli.survey.detail import (
+    FULL,
     LEAST_SHARPNESS,
     OLD_LEAST_SHARPNESS,
     REDDISH,
-    SCARLET,
-    SOLID_RED,
-    WARM,
     Detail,
     inspect,
 )
+from pathcli.survey.ink import RIM, find_ink
 from pathcli.survey.morphology import Mask, bands_of, closed, dilated, eroded, opened
 from pathcli.survey.pixel_size import check_pixel_size
-from pathcli.survey.tissue import FULL, MASK_MPP, Tissue, fill_tissue, find_stain, stained
+from pathcli.survey.tissue import MASK_MPP, Tissue, fill_tissue, find_stain, stained
 
 # All lengths are in cells of the overview.
-RIM = 2  # by which a place is widened, since its edge looks like its good neighbours
 NEAR, FAR = 7, 25  # the windows in which cells vote on focus
-RED_REACH = 12  # of red ink, from where it is certain, over tissue
-LEAST_STROKE = 8
 LEAST_FOREIGN = 40  # less is dirt
 BROWN_SHARE = 0.02
 MOST_GAIN = 2.7  # of haematoxylin, past which the nuclei are not brought back
@@ -60,7 +56,8 @@ def assess(view: View, thumbnail: NDArray[np.uint8], scope: Any, is_old: bool) -
     detail = inspect(overview, dilated(wanted, RIM), near, white.tolist(), limits)
 
     stain &= detail.marked  # a coarse JPEG level bleeds colour onto the glass
-    ink = _ink(detail)
+    stain |= (detail.pink > 1) & (detail.pink < FULL // 2)  # walls too thin for the overview
+    ink = find_ink(detail)
     tissue = fill_tissue(stain & ~ink, np.where(ink, FULL, detail.cover)) & ~ink
     doubts = {}
     if reason := _why_not_he(tissue, ink, detail):
@@ -87,38 +84,6 @@ def _white_is_tissue(white: NDArray[np.float64], stain: Mask, thumbnail: NDArray
         return False
     pink = stained(thumbnail)
     return bool((pink & ~dilated(stain, 6)).sum() < 0.05 * pink.sum())
-
-
-def _ink(detail: Detail) -> Mask:
-    dark = dilated(opened(detail.veiled, 1), 1) | _strokes(detail.inky, ~detail.inky)
-    return dilated(dark | _red_ink(detail), RIM)
-
-
-def _red_ink(detail: Detail) -> Mask:
-    """Blood is as red as a pen. But it is in focus, has gaps, and lies in tissue, not on glass."""
-    reddish, scarlet, solid = (detail.redness >= n for n in (REDDISH, SCARLET, SOLID_RED))
-    if not scarlet.any():
-        return scarlet
-    smooth = scarlet & (detail.focus <= 0)
-    structure = detail.redness[(detail.focus > 0) & (detail.cover == FULL)]
-    if len(structure) > LEAST_FOREIGN and (structure >= WARM).mean() > 0.7:
-        return dilated(eroded(smooth, 3), 4)  # this laboratory's eosin is red too
-    certain = eroded(smooth, 1) | eroded(solid, 1) | _strokes(scarlet, detail.cover < FULL // 2)
-    return ndimage.binary_dilation(certain, np.ones((3, 3)), RED_REACH, reddish)
-
-
-def _strokes(cells: Mask, ground: Mask) -> Mask:
-    """The patches of some size whose surroundings are mostly that ground."""
-    if not cells.any():
-        return cells
-    patches, count = ndimage.label(cells, np.ones((3, 3)))
-    around = dilated(patches, 2) * ~dilated(cells, 1)
-    on_ground, rims = (
-        np.bincount(own, minlength=count + 1) for own in (around[ground], around.ravel())
-    )
-    return ((np.bincount(patches.ravel()) >= LEAST_STROKE) & (2 * on_ground > rims))[
-        patches
-    ] & cells
 
 
 def _tissue_under(ink: Mask, stain: Mask, detail: Detail) -> Mask:

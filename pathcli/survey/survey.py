@@ -78,7 +78,7 @@ class Survey:
 
     def reasons(self, points: Points) -> NDArray[np.str_]:
         """Why each point is left out; blank if it is not."""
-        inside = [shapely.intersects_xy(shape, points) for shape in self.left_out.values()]
+        inside = [Area(shape, self.view).contains(points) for shape in self.left_out.values()]
         return np.select(inside, list(self.left_out), "")
 
     def physical(self, figure: float, digits: int = 6) -> float | None:

@@ -11,14 +11,13 @@ from scipy import ndimage
 
 from pathcli.errors import InputError
 from pathcli.slides.view import Box, View
-from pathcli.survey.detail import SAMPLES
+from pathcli.survey.detail import FULL
 from pathcli.survey.morphology import Mask, bands_of, closed, dilated, eroded
 
 MASK_MPP = 8.0
 LARGEST_HOLE_UM2 = 20_000  # small lumina belong to the tissue around them
 LARGEST_FAT_UM2 = 40_000
-FAT_FULLNESS = 0.35
-FULL = SAMPLES**2
+FAT_FULLNESS = 0.45
 BAND_ROWS = 128
 AREA_BLOCK = 128
 BORDER_CELLS = 1000
@@ -85,7 +84,7 @@ def find_stain(view: View, thumbnail: NDArray[np.uint8]) -> Mask:
         found |= stained(seen, gain)
     if not found.any() and _is_greyscale(thinned(thumbnail)):
         raise InputError(f"{path} is a greyscale picture; pathcli needs H&E in colour")
-    if _is_dark_field(thinned(thumbnail)) and _is_dark_field(thinned(seen)):
+    if _is_dark_field(thinned(thumbnail)) and not _is_underexposed(thinned(thumbnail), view):
         raise InputError(
             f"{path} is too dark for H&E, as fluorescence is; pathcli needs bright-field RGB"
         )
