@@ -34,6 +34,7 @@ class Task(Dataset[Batch], ABC, Generic[Net]):
 
     recipe: Recipe
     steps: int
+    suits_bfloat16_cpu = True  # not if shapes change: a CPU compiles kernels for each
 
     @abstractmethod
     def __getitem__(self, step: int) -> Batch: ...
@@ -122,9 +123,8 @@ class Trainer(Generic[Net]):
             group["lr"] = group["peak_lr"] * min((step + 1) / warm_up, 1 - step / task.steps)
 
         batch = tuple(tensor.to(self.device, non_blocking=True) for tensor in batch)
-        with torch.autocast(
-            self.device.type, self.half, enabled=self.on_gpu or _cpu_has_bfloat16()
-        ):
+        mixed = self.on_gpu or (task.suits_bfloat16_cpu and _cpu_has_bfloat16())
+        with torch.autocast(self.device.type, self.half, enabled=mixed):
             terms = task.losses(net, batch, step)
         losses = torch.stack(list(terms.values()))
         if not losses.isfinite().all():

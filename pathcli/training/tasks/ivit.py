@@ -31,6 +31,7 @@ PRETRAINING_CROPS, PRETRAINING_CROP_PX, PATCHES_PER_CROP = 4, 256, 24
 
 class RegionTask(Task[IViT]):
     recipe: IViTRecipe
+    suits_bfloat16_cpu = False
 
     def __init__(self, recipe: IViTRecipe, fields: Sequence[Field]) -> None:
         self.recipe, self.steps, self._fields = recipe, recipe.steps, fields
