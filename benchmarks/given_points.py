@@ -25,7 +25,9 @@ options = parser.parse_args()
 model = pathcli.load_model(options.model)
 source, tables = Source(path=options.data, mpp=options.mpp), []
 for example in load_examples(source, find_layout(Path(options.data)), options.split):
-    table = pathcli.classify(example.image, example.nuclei, model=model, mpp=example.pixel_size.mpp)
+    table = pathcli.classify(
+        example.image, example.nuclei, model=model, mpp=example.pixel_size.mpp, unchecked=True
+    )
     nearest = KDTree(table[["x", "y"]]).query(table[["x", "y"]], range(2, 8))[1]
     epithelial = np.append(table["input_class"] == "epithelial", False)
     tables.append(table.assign(in_epithelium=epithelial[nearest].mean(axis=1) >= 0.5))

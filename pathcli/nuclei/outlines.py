@@ -91,6 +91,12 @@ def parted(lengths: Floats, centres: Points, shortest: float) -> Floats:
     near = np.abs(apart) < reach[own] + reach[other]
     own, other, apart = own[near], other[near], apart[near].astype(np.complex64)
     turns = np.exp(1j * _ANGLES).astype(np.complex64)
+    # An outline that reaches round a neighbour's centre has no tip inside it, so both go half-way.
+    facing = (np.angle(apart) * (RAYS / 2 / np.pi)).round().astype(int) % RAYS
+    held = np.abs(apart) < 1.25 * lengths[other, facing]
+    for rows, away in ((other[held], apart[held]), (own[held], -apart[held])):
+        closing = (turns * away[:, None].conj()).real.clip(1e-6)
+        np.minimum.at(lengths, rows, np.abs(away[:, None]) ** 2 / 2 / closing)
     row, ray = np.nonzero(np.abs(apart[:, None] + lengths[own] * turns) < reach[other, None])
     own, other, apart = own[row], other[row], apart[row]
     for share in (0.5, 0.6, 0.8, 1, 1, 1):  # a slanting ray must go back farther than it is deep

@@ -88,6 +88,11 @@ def test_neighbours_are_parted_and_others_left_alone():
     assert shapely.area(before).sum() > 1.1 * covered[0] and shapely.is_valid(after).all()
     assert shapely.area(after).sum() < 1.003 * covered[1] and covered[1] > 0.93 * covered[0]
     assert after[-1].equals_exact(before[-1], 1e-4)
+    nested, sizes = (
+        np.array([(20.0, 20), (25, 20)]),
+        np.repeat([[12.0], [3]], outlines.RAYS, axis=1),
+    )
+    assert shapely.intersection(*polygons(outlines.parted(sizes, nested, 2), nested)).area < 0.1
 
 
 @pytest.mark.parametrize(("mpp", "by"), [(0.5, True), (0.25, True), (0.25, "micronet-narrow")])
