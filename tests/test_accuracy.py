@@ -63,7 +63,7 @@ def test_subtype_calls_large_tumour_nuclei_type_2_and_lymphocytes_nothing():
 
 
 @pytest.mark.parametrize(
-    ("name", "f_d", "mean_f_c"), [("brca-m2c", 0.85, 0.6), ("consep-20x", 0.77, 0.57)]
+    ("name", "f_d", "mean_f_c"), [("brca-m2c", 0.875, 0.655), ("consep-20x", 0.8, 0.6)]
 )
 def test_real_nuclei(real_data, model, name, f_d, mean_f_c):
     scores = pathcli.evaluate(real_data / name, split="val", model=model, mpp=0.5).scores["gated"]
@@ -72,4 +72,4 @@ def test_real_nuclei(real_data, model, name, f_d, mean_f_c):
 
 def test_real_outlines(real_data, model):
     scores = pathcli.evaluate(real_data / "monuseg", model=model, mpp=0.25, outlines=True).scores
-    assert scores["gated"]["f_d"] > 0.88 and scores["outlines"]["pq"] > 0.58
+    assert scores["gated"]["f_d"] > 0.89 and scores["outlines"]["pq"] > 0.605

@@ -54,6 +54,7 @@ class View:
     mpp: float
     journal: Journal = NO_JOURNAL
     normalisation: Normalisation | None = None  # of every pixel that is read
+    oversampling: float = 1.0  # it is read from a level this many times as fine as it needs
 
     @cached_property
     def size(self) -> tuple[int, int]:
@@ -79,6 +80,7 @@ class View:
         # A stored level has its writer's filter and noise, which would change some nuclei, so it
         # must be shrunk again. An overview only must not enlarge it. Both allow for calibration.
         coarsest = self.scale.min() * (1.02 if self.mpp > OVERVIEW_MPP else 0.55)
+        coarsest /= self.oversampling
         return max(len([d for d in self.slide.downsamples if d <= coarsest]) - 1, 0)
 
     def at(self, mpp: float) -> "View":

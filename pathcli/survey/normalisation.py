@@ -32,12 +32,14 @@ def normalise(view: View, overview: Pixels | None = None) -> View:
 
 def _estimate(view: View, overview: Pixels) -> Normalisation:
     glass = _white([thinned(overview)])
-    fine = view.at(SAMPLE_MPP)
+    # From the level that the networks read, so that a pyramid's own filter changes nothing.
+    fine = replace(view, mpp=SAMPLE_MPP, oversampling=2)
     places = [fine.read(box) for box in _places(fine, stained(overview, 255 / glass))]
     if not places:
         return Normalisation(tuple(glass.tolist()))
-    # Where there is no open glass, the gaps between cells are brighter than the overview.
-    balanced = Normalisation(tuple(np.maximum(glass, _white(places)).tolist()))
+    # For the same reason the overview counts only where open glass clearly outshines the places.
+    gaps = _white(places)
+    balanced = Normalisation(tuple(np.where(glass > 1.02 * gaps, glass, gaps).tolist()))
     strengths = [
         list(map(np.percentile, (balanced.density(place) @ UNMIXING).T, PERCENTILES))
         for place in places

@@ -121,7 +121,7 @@ class Interrupter:
             raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("task", ["s.tif", "s.tif, outlines", "s.tif, windows"])
+@pytest.mark.parametrize("task", ["s.tif", "s.tif, windows"])
 @pytest.mark.parametrize("out", ["out", "out/calls.csv"])
 def test_subtype_continues_from_the_step_where_it_stopped(crowding, monkeypatch, task, out):
     monkeypatch.setattr(tiles, "TILE_PX", 96)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from drawing import draw_tissue
 
+from pathcli.inference.predictor import Wanted
 from pathcli.nets.pgt import consistency, int8
 from pathcli.nets.pgt.backbone import PromptedSwin, WindowAttention
 from pathcli.nets.pgt.config import SIZES, PGTConfig
@@ -32,12 +33,13 @@ def truth(count, allowed=(True, False, False), tumour=1.0):
         torch.tensor(allowed).repeat(count, 1),
         torch.full((count,), tumour),
         torch.ones(count),
+        torch.zeros(count, dtype=torch.int32),
     )
 
 
 def losses(net, truths):
     images = torch.randint(255, (len(truths), 96, 96, 3), dtype=torch.uint8)
-    return pgt_losses(net, images, truths, torch.ones(3), 0.5)
+    return pgt_losses(net, images, torch.zeros(len(truths), 192, 192), truths, torch.ones(3), 0.5)
 
 
 def test_the_papers_size_has_its_parameters():
@@ -123,7 +125,7 @@ def test_padding_does_not_reach_the_groups():
 def test_matching_is_one_to_one_within_the_gate():
     points = torch.tensor([[[10.0, 10], [11, 10], [50, 50]]])
     scores = torch.tensor([[-3.0, 3, 3]])
-    prediction = Prediction(torch.ones(1, 3, dtype=torch.bool), points, scores, None, None)
+    prediction = Prediction(torch.ones(1, 3, dtype=torch.bool), points, scores, None, None, None)
     pairs = match(prediction, torch.tensor([[[70.0, 50], [10, 10]]]), [2], gate_px=7)
     assert pairs.T.tolist() == [[0, 1, 1]]
 
@@ -164,12 +166,14 @@ def test_a_batch_without_nuclei_has_a_finite_loss():
 @pytest.mark.parametrize("arithmetic", ["int8", "float16"])
 def test_faster_arithmetic_gives_nearly_the_same_scores(model, arithmetic):
     image = sample_field()[None, :288, :288].copy()
-    (exact,) = model.predict(image, None)
+    (exact,) = model.predict(image, None, Wanted())
     given = [exact.points[exact.scores > 0.2]]
-    (exact,) = model.predict(image, given)
+    (exact,) = model.predict(image, given, Wanted())
     with torch.autocast("cpu", torch.float16, enabled=arithmetic == "float16"):
-        (rough,) = (model.optimised if arithmetic == "int8" else model).predict(image, given)
-    errors = abs(rough.scores[: len(given[0])] - exact.scores[: len(given[0])])
+        (rough,) = (model.optimised if arithmetic == "int8" else model).predict(
+            image, given, Wanted()
+        )
+    errors = abs(rough.scores - exact.scores)
     assert len(errors) > 100 and errors.mean() < 0.01
     assert errors.any() or not int8.is_available()
 
@@ -193,7 +197,9 @@ def test_the_shift_loss_compares_the_same_places(model, monkeypatch):
     def loss(seen):
         features = model.net.encode(seen)
         found = model.net.decode(features, model.net.propose(features))[-1]
-        return consistency.consistency_loss(model.net, images, features, found, found.valid, 0.5)
+        return consistency.consistency_loss(
+            consistency.Teacher(model.net, images), features, found, found.valid, 0.5
+        )
 
     assert 0 < 20 * loss(images) < loss(images.roll(8, 1))
     monkeypatch.setattr(consistency, "FARTHEST_PX", 0)

@@ -193,11 +193,11 @@ def test_only_a_nucleus_unlike_its_neighbours_is_odd():
 def test_labels_follow_their_nuclei_through_augmentation(seed):
     pixels, nuclei = draw_tissue(150, 130)
     rng = np.random.default_rng(seed)
-    crop, _, points, visible, *_ = random_crop(
+    crop, _, points, visible, _, hidden = random_crop(
         Image.fromarray(pixels), nuclei[["x", "y"]].to_numpy(), 96, rng
     )
     columns, rows = points[visible].astype(int).T
-    assert (crop[rows, columns, 1] < 130).all()
+    assert (crop[rows, columns, 1] < np.median(crop[..., 1][~hidden]) - 15).all()
     assert not visible[((points < 0) | (points >= 96)).any(axis=1)].any()
 
 
