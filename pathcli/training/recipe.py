@@ -118,6 +118,7 @@ class IViTRecipe(Recipe, frozen=True):
     stain_change: float = Field(default=1.5, ge=0, le=4)
     scale_change: float = Field(default=0.05, ge=0, le=0.5)
     nuclei_model: str | None = None
+    outliner: str | None = None  # a Micro-Net, in place of the nucleus model's own outlines
     selection: Selection = Selection()
     pretraining: Pretraining | None = None
     threshold: float = Field(default=0.7, ge=0, le=1)

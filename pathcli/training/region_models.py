@@ -117,8 +117,8 @@ def _starting_model(recipe: IViTRecipe, regions: list[Region], device: torch.dev
     classes = recipe.classes or distinct(region.label for region in regions)
     if len(classes) < 2:
         raise InputError("training needs regions of at least two classes, outside the test split")
-    stage, keep = load_stage(recipe.nuclei_model, str(device), True), recipe.selection.keep
-    detector = stage.detector
+    stage = load_stage(recipe.nuclei_model, str(device), recipe.outliner or True)
+    detector, keep = stage.detector, recipe.selection.keep
     if keep == "tumour" and not detector.config.tells_tumour:
         raise UsageError(
             f"model {detector.name} does not tell tumour nuclei; give a grader, "
