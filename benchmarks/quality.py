@@ -2,26 +2,30 @@
 
 python benchmarks/quality.py blur      # what blur costs, and how much of it is left out
 python benchmarks/quality.py alarms    # what the checks make of the real sets in data/
+python benchmarks/quality.py cost      # the time that the survey adds to detect
 """
 
 import argparse
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 from scipy.ndimage import gaussian_filter
+from speed import PATHCLI, run, write_slide
 
 import pathcli
 from pathcli.datasets.layouts import find_layout
 from pathcli.datasets.regions import find_regions
 from pathcli.datasets.source import Source
+from pathcli.runtime.journal import NO_JOURNAL
 from pathcli.slides.opening import open_slide
 from pathcli.slides.pixel_size import PixelSize
 from pathcli.slides.view import View
-from pathcli.survey.survey import Input, survey
+from pathcli.survey.survey import Input, open_survey, survey
 
 SETS = {"brca-m2c": 0.5, "consep-20x": 0.5, "consep-40x": 0.25, "crchisto": 0.5}
 SETS |= {"monuseg": 0.25, "ocelot": 0.5, "ocelot-areas": 0.995}
@@ -80,8 +84,21 @@ def alarms(model):
     )
 
 
+def cost(model):
+    for area, pyramid in ((0.25, True), (4, True), (16, True), (4, False)):
+        with tempfile.TemporaryDirectory() as folder:
+            slide = Path(folder, "slide.tiff")
+            write_slide(slide, area, Path("data/monuseg/val/images"), pyramid=pyramid)
+            started = time.perf_counter()
+            with open_survey(Input(slide), [model], NO_JOURNAL) as found:
+                found.report()
+            own = time.perf_counter() - started
+            whole = run(*PATHCLI, "detect", slide, "--out", folder, "--quiet")[0]
+        print(f"{area} mm², {pyramid=}: {own:.2f} s of {whole:.1f} s, +{own / (whole - own):.1%}")
+
+
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("part", choices=["blur", "alarms"])
+parser.add_argument("part", choices=["blur", "alarms", "cost"])
 parser.add_argument("--model")
 options = parser.parse_args()
-{"blur": blur, "alarms": alarms}[options.part](pathcli.load_model(options.model))
+{"blur": blur, "alarms": alarms, "cost": cost}[options.part](pathcli.load_model(options.model))
