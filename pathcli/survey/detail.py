@@ -39,6 +39,7 @@ class Detail(NamedTuple):
     marked: Mask  # it holds something, however faint
     veiled: Mask  # even its brightest spots are blue, green or black
     inky: Mask  # as a whole it is blue, green or black, as neither stain is
+    sombre: Mask  # as a whole it is dark and cold, as ink and crowded nuclei are
     redness: NDArray[np.uint8]
     cover: NDArray[np.uint8]  # how many of its samples are not glass
     brown: NDArray[np.uint8]
@@ -55,7 +56,7 @@ def inspect(
         if wanted[box.rows_and_columns].any()
         and within.intersects(shapely.box(*box * np.tile(overview.scale, 2)))
     ]
-    kinds = (np.int8, bool, bool, bool, np.uint8, np.uint8, np.uint8, np.uint8)
+    kinds = (np.int8, bool, bool, bool, bool, np.uint8, np.uint8, np.uint8, np.uint8)
     maps: list[Any] = [np.zeros(wanted.shape, kind) for kind in kinds]
 
     def describe(box: Box) -> Arrays:
@@ -101,6 +102,7 @@ def _describe(
 
     red, green, blue = (_by_cell(np.add, own) / FULL for own in densities)
     inky = ((red > 0.25) & (red > 1.25 * green)) | ((red > 1.2) & (red > 0.88 * green))
+    sombre = (red > 0.6) & (red > 0.9 * green)
     hues = [(red < most * green) & (blue > least * green) & (green > 0.15) for most, least in REDS]
     redness: Any = np.sum([*hues, hues[-1] & (veil > 1.1)], axis=0, dtype=np.uint8)
 
@@ -112,7 +114,7 @@ def _describe(
     counts = (_by_cell(np.add, own.view(np.uint8)) for own in (green > 0.05, brown, pink))
     light = (np.exp(-veil) * (white[1] / 255)).clip(0.25)
     focus = _focus(image, cells, limits, LEAST_ENERGY * light**2)
-    return Detail(focus, marked, veiled, inky, redness, *counts)
+    return Detail(focus, marked, veiled, inky, sombre, redness, *counts)
 
 
 def _by_cell(combine: np.ufunc, samples: NDArray[Any]) -> NDArray[Any]:

@@ -4,16 +4,24 @@ import numpy as np
 from scipy import ndimage
 
 from pathcli.survey.detail import FULL, REDDISH, SCARLET, SOLID_RED, WARM, Detail
-from pathcli.survey.morphology import Mask, dilated, eroded, opened
+from pathcli.survey.morphology import Mask, closed, dilated, eroded, opened
 
 RIM = 2  # by which a fault is widened, since its edge looks like its good neighbours
 RED_REACH = 12  # of red ink over tissue, from where it is certain
 LEAST_STROKE, LEAST_TISSUE = 8, 40
 
 
-def find_ink(detail: Detail) -> Mask:
+def find_ink(detail: Detail, stain: Mask) -> Mask:
     dark = dilated(opened(detail.veiled, 1), 1) | _strokes(detail.inky, ~detail.inky)
-    return dilated(dark | _red_ink(detail), RIM)
+    dry = opened(closed(detail.sombre & ~dilated(stain, 1), 1), 1)  # a dry pen leaves gaps
+    return dilated(dark | dry | _red_ink(detail), RIM)
+
+
+def grain_of(sharp_ink: Mask, stain: Mask, glass: Mask) -> Mask:
+    """What is sharp right up to bare glass, and meets no tissue, is the pen's own grain."""
+    if not (on_glass := _strokes(sharp_ink, glass)).any():
+        return on_glass
+    return on_glass & ~ndimage.binary_propagation(dilated(stain, RIM), mask=on_glass)
 
 
 def _red_ink(detail: Detail) -> Mask:

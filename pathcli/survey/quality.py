@@ -18,7 +18,7 @@ from pathcli.survey.detail import (
     Detail,
     inspect,
 )
-from pathcli.survey.ink import RIM, find_ink
+from pathcli.survey.ink import RIM, find_ink, grain_of
 from pathcli.survey.morphology import Mask, bands_of, closed, dilated, eroded, opened
 from pathcli.survey.pixel_size import check_pixel_size
 from pathcli.survey.tissue import MASK_MPP, Tissue, fill_tissue, find_stain, stained
@@ -57,7 +57,7 @@ def assess(view: View, thumbnail: NDArray[np.uint8], scope: Any, is_old: bool) -
 
     stain &= detail.marked  # a coarse JPEG level bleeds colour onto the glass
     stain |= (detail.pink > 1) & (detail.pink < FULL // 2)  # walls too thin for the overview
-    ink = find_ink(detail)
+    ink = find_ink(detail, stain)
     tissue = fill_tissue(stain & ~ink, np.where(ink, FULL, detail.cover)) & ~ink
     doubts = {}
     if reason := _why_not_he(tissue, ink, detail):
@@ -88,7 +88,8 @@ def _white_is_tissue(white: NDArray[np.float64], stain: Mask, thumbnail: NDArray
 
 def _tissue_under(ink: Mask, stain: Mask, detail: Detail) -> Mask:
     """Ink is out of focus, so what is sharp within it is tissue. Its own edge does not count."""
-    deep = _vote(detail.focus * eroded(ink, 2 * RIM + 2), FAR) > 0.1
+    deep = ink & (_vote(detail.focus * eroded(ink, 2 * RIM + 2), FAR) > 0.1)
+    deep &= ~grain_of(deep, stain & ~ink, ~ink & (detail.cover < FULL // 2))
     rim = stain & (detail.focus > 0) & (detail.redness < REDDISH) & (detail.cover == FULL)
     return ink & (deep | closed(rim, 2 * RIM))
 

@@ -29,6 +29,7 @@ def retyped(geometry=SQUARE, properties=(), kind="cell", **more):
     cells = read_cells("in.geojson", None)
     count = len(cells.points)
     typed = make_table(cells.points, np.ones(count), np.ones((count, 1)), ["n"])
+    typed["excluded"] = ""
     write_result(Path("out.geojson"), TypedCells({}, [typed], {"n": (1, 2, 3)}, cells))
     written, _ = open_in_qupath("out.geojson")
     assert len(read_cells("out.geojson", None).points) == count
