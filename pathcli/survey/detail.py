@@ -37,7 +37,7 @@ class Detail(NamedTuple):
 
     focus: NDArray[np.int8]  # 1 sharp, -1 blurred, 0 too plain to tell
     marked: Mask  # it holds something, however faint
-    veiled: Mask  # even its brightest spots are blue, green or black
+    veiled: Mask  # even its brightest spots are blue, green, black or deep red
     inky: Mask  # as a whole it is blue, green or black, as neither stain is
     sombre: Mask  # as a whole it is dark and cold, as ink and crowded nuclei are
     redness: NDArray[np.uint8]
@@ -98,7 +98,8 @@ def _describe(
     # Light gets between the cells of any tissue, so what tints the brightest spots lies over it.
     red, green, blue = (-dilated(-_by_cell(np.minimum, own), 1) for own in densities)
     cool = (red > 0.95 * green) | ((red > 0.75 * green) & (blue < 0.4 * red))
-    veiled, veil = (cool & (red > 0.25)) | (red > 1.05), green
+    scarlet = (green > 1.1) & (red < 0.45 * green) & (blue > 0.7 * green)
+    veiled, veil = (cool & (red > 0.25)) | (red > 1.05) | scarlet, green
 
     red, green, blue = (_by_cell(np.add, own) / FULL for own in densities)
     inky = ((red > 0.25) & (red > 1.25 * green)) | ((red > 1.2) & (red > 0.88 * green))

@@ -83,6 +83,7 @@ def test_what_is_left_out_is_said_drawn_and_can_be_given_back(cli):
 NOT_USABLE = [
     ("out of focus", "blur", lambda: spoilt(blurred(2.5), 0)),
     ("under ink", "ink", lambda: spoilt(inked(0.15, 0.3, 0.8), 0)),
+    ("under ink", "ink", lambda: spoilt(inked(0.9, 0.22, 0.28), 10)),
     ("brown", "not_he", lambda: tiff("s.tif", data.immunohistochemistry()[:300, :300])),
     ("not look like H&E", "not_he", lambda: tiff("s.tif", data.astronaut()[:300, :300])),
 ]
