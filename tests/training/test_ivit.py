@@ -207,6 +207,13 @@ def test_a_model_knows_its_nucleus_stage(crowding):
         pathcli.load_model("model")
 
 
+def test_a_recipe_may_name_the_outliner(crowding):
+    Path("r.toml").write_text(f'{TINY_IVIT}outliner = "micronet-narrow"')
+    pathcli.train("ivit", crowding.data, out="m", recipe="r.toml", steps=1)
+    assert pathcli.load_model("m").config.outliner.name == "micronet-narrow"
+    assert pathcli.load_model(crowding.model).config.outliner is None
+
+
 def test_regions_without_tumour_name_the_setting():
     data = write_regions(Path("data"), {"train": 2})
     for path in data.glob("*sparse*"):
