@@ -98,14 +98,15 @@ def _describe(
     # Light gets between the cells of any tissue, so what tints the brightest spots lies over it.
     red, green, blue = (-dilated(-_by_cell(np.minimum, own), 1) for own in densities)
     cool = (red > 0.95 * green) | ((red > 0.75 * green) & (blue < 0.4 * red))
-    scarlet = (green > 1.1) & (red < 0.45 * green) & (blue > 0.7 * green)
+    opaque = green > 1.1
+    scarlet = opaque & (red < 0.45 * green) & (blue > 0.7 * green)
     veiled, veil = (cool & (red > 0.25)) | (red > 1.05) | scarlet, green
 
     red, green, blue = (_by_cell(np.add, own) / FULL for own in densities)
     inky = ((red > 0.25) & (red > 1.25 * green)) | ((red > 1.2) & (red > 0.88 * green))
     sombre = (red > 0.6) & (red > 0.9 * green)
     hues = [(red < most * green) & (blue > least * green) & (green > 0.15) for most, least in REDS]
-    redness: Any = np.sum([*hues, hues[-1] & (veil > 1.1)], axis=0, dtype=np.uint8)
+    redness: Any = np.sum([*hues, hues[-1] & opaque], axis=0, dtype=np.uint8)
 
     red, green, blue = densities
     brown = (red + green + blue > 0.5) & (blue > 1.1 * green) & (blue > 1.3 * red)

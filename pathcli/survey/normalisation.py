@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from pathcli.slides.normalisation import UNMIXING, Normalisation
 from pathcli.slides.view import Box, View
+from pathcli.survey.morphology import dilated, eroded
 from pathcli.survey.tissue import MASK_MPP, read_overview, stained, thinned
 
 SAMPLE_MPP = 1.0  # parts nuclei, yet hardly changes with focus or noise
@@ -59,7 +59,7 @@ def _white(pictures: list[Pixels]) -> NDArray[np.float64]:
 def _is_fill(pixels: Pixels) -> NDArray[np.bool_]:
     """Flat, pure white was never scanned. Its rim is mixed with what was."""
     red, green, blue = np.moveaxis(pixels, -1, 0)
-    return ndimage.maximum_filter(ndimage.minimum_filter(red & green & blue == 255, 3), 9)
+    return dilated(eroded(red & green & blue == 255, 1), 4)
 
 
 def _places(fine: View, tissue: NDArray[np.bool_]) -> list[Box]:

@@ -41,7 +41,7 @@ def assess(view: View, thumbnail: NDArray[np.uint8], scope: Any, is_old: bool) -
     """`view` is normalised, and only `scope` is looked at closely. `is_old` is of the model."""
     assert view.normalisation
     overview, white = view.at(MASK_MPP), np.array(view.normalisation.white)
-    stain = find_stain(view, thumbnail)
+    stain = find_stain(view, thumbnail, white)
     # What is brightest may be no glass: gapless tissue, or ink over all of it.
     if is_tissue := _white_is_tissue(white, stain, thumbnail):
         stain = stained(thumbnail)

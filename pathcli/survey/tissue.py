@@ -76,15 +76,16 @@ def read_overview(view: View) -> NDArray[np.uint8]:
     return overview.whole()
 
 
-def find_stain(view: View, thumbnail: NDArray[np.uint8]) -> Mask:
+def find_stain(view: View, thumbnail: NDArray[np.uint8], white: NDArray[np.float64]) -> Mask:
     """The cells of `read_overview` that have the colour of H&E."""
     seen, path = view.normalised(thumbnail), view.slide.path
     found = stained(seen)
     if (gain := _white_balance(seen)) is not None:
         found |= stained(seen, gain)
-    if not found.any() and _is_greyscale(thinned(thumbnail)):
+    few = thinned(thumbnail)
+    if not found.any() and _is_greyscale(few):
         raise InputError(f"{path} is a greyscale picture; pathcli needs H&E in colour")
-    if _is_dark_field(thinned(thumbnail)) and not _is_underexposed(thinned(thumbnail), view):
+    if _is_dark_field(few) and not _is_underexposed(few / white):
         raise InputError(
             f"{path} is too dark for H&E, as fluorescence is; pathcli needs bright-field RGB"
         )
@@ -155,11 +156,8 @@ def _is_greyscale(pixels: NDArray[np.uint8]) -> bool:
     return bool(mottled.sum() > min(0.03 * mottled.size, 500) and np.ptp(pixels, axis=2).max() <= 1)
 
 
-def _is_underexposed(pixels: NDArray[np.uint8], view: View) -> bool:
+def _is_underexposed(light: NDArray[np.float64]) -> bool:
     """Against its own white, most of it is bright, and some of it in every colour."""
-    if not view.normalisation:
-        return False
-    light = pixels / view.normalisation.white
     return bool(np.median(light.max(axis=2)) > 0.45 and np.percentile(light.min(axis=2), 98) > 0.55)
 
 
